@@ -1,0 +1,44 @@
+"""Watch a pipeline step's GPUs and say whether they are fit, and well used.
+
+Names load on first use: DAG files, flow files and the sampler all import this package, and each
+should pay only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpucal_flow.record.version import __version__
+
+if TYPE_CHECKING:
+    from gpucal_flow.api.loading import load
+    from gpucal_flow.api.result import Profile
+    from gpucal_flow.api.watch import profile
+    from gpucal_flow.metaflow.decorators import gpu_profile, gpu_profile_all
+    from gpucal_flow.record.errors import GpucalError
+
+__all__ = ["GpucalError", "Profile", "__version__", "gpu_profile", "gpu_profile_all", "load", "profile"]
+
+# Makes Metaflow put this whole package, page and all, into a remote task's code package.
+METAFLOW_PACKAGE_POLICY = "include"
+
+_HOMES = {
+    "GpucalError": "record.errors",
+    "Profile": "api.result",
+    "gpu_profile": "metaflow.decorators",
+    "gpu_profile_all": "metaflow.decorators",
+    "load": "api.loading",
+    "profile": "api.watch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gpucal_flow.record.errors import needs_extra
+
+    with needs_extra("metaflow", package="metaflow", purpose=f"@{name}"):
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,51 @@
+"""A second's look at this machine, through the same sampler that a step gets."""
+
+import time
+from dataclasses import dataclass, replace
+from importlib import metadata
+
+from gpucal_flow import health
+from gpucal_flow.api.result import Profile
+from gpucal_flow.api.watch import software
+from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.monitor.supervisor import Monitor
+from gpucal_flow.record.findings import apply_rules
+from gpucal_flow.record.recorder import Detail
+
+_INTERVAL_S, _LOOK_S = 0.2, 1.0
+_PACKAGES = ("nvidia-ml-py", "metaflow", "apache-airflow", "torch", "matplotlib")
+
+
+@dataclass(frozen=True)
+class Examination:
+    profile: Profile
+    first_reading_s: float | None
+    call_s: dict[str, float]
+    packages: dict[str, str | None]
+
+
+def examine() -> Examination:
+    settings = replace(resolve_settings(_INTERVAL_S), disabled=False)
+    monitor = Monitor(settings, time_calls=True)
+    began_s = time.monotonic()
+    monitor.start()
+    try:
+        monitor.wait_until_read(settings.call_timeout_s + 5)
+        waited_s = time.monotonic() - began_s
+        time.sleep(_LOOK_S)
+    finally:
+        monitor.stop()
+    recording = replace(monitor.snapshot(Detail(metrics=())), state="finished", software=software())
+    return Examination(
+        Profile(recording, apply_rules(health.RUN_RULES, recording)),
+        round(waited_s, 3) if any(device.summary for device in recording.devices) else None,
+        {call: round(seconds, 6) for call, seconds in monitor.call_times.items()},
+        {name: _version(name) for name in _PACKAGES},
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,84 @@
+"""Opens a saved profile, wherever it is."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from gpucal_flow.api.result import Profile, judge
+from gpucal_flow.record import codec
+from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe, needs_extra
+from gpucal_flow.record.model import Recording
+from gpucal_flow.stores import files, outerbounds
+
+_PATHSPEC = re.compile(r"[A-Za-z_]\w*(/[\w-]+){1,3}")
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://")
+# Snapshots come at least every 30 s. The page uses the same figure.
+_SILENT_AFTER_S = 150
+
+
+def load(source: object) -> Profile:
+    """Open a profile: a path, a dict, an XCom value, a Metaflow Task or pathspec, or an ObjectStoragePath.
+
+    A dict may also be a `gpu_profile_data` artifact, ours or the Outerbounds profiler's.
+    Raises GpucalError, with the cause, for anything else.
+    """
+    try:
+        return _from_document(_find(source))
+    except MissingExtraError:
+        raise
+    except GpucalError as error:
+        name = _name_of(source)
+        raise GpucalError(f"{name}: {error}" if name else str(error)) from None
+
+
+def _find(source: Any) -> object:
+    if isinstance(source, Mapping):
+        return source
+    if isinstance(source, str) and source.lstrip().startswith("{"):
+        return files.parse_text(source)
+    if isinstance(source, str) and _URL.match(source):
+        raise GpucalError("for a URL, pass Airflow's ObjectStoragePath(url), or download the file first")
+    if hasattr(source, "pathspec") or (isinstance(source, str) and _is_pathspec(source)):
+        with needs_extra("metaflow", package="metaflow", purpose=f"{_name_of(source)} is no file, and a pathspec"):
+            from gpucal_flow.stores.metaflow_tasks import find_profile
+        return find_profile(source)
+    if hasattr(source, "protocol") and hasattr(source, "open"):  # ObjectStoragePath, or another UPath
+        try:
+            with source.open("rb") as file:
+                return files.parse_stream(file)
+        except OSError as error:
+            raise GpucalError(f"cannot read it ({describe(error)})") from None
+    if isinstance(source, (str, os.PathLike)):
+        return files.read_document(Path(source).expanduser())
+    given = "None" if source is None else f"a {type(source).__name__}"
+    raise GpucalError(f"cannot load a profile from {given}: give a path, a dict, a Metaflow Task or a pathspec")
+
+
+def _is_pathspec(text: str) -> bool:
+    return bool(_PATHSPEC.fullmatch(text)) and not os.path.isfile(text)  # noqa: PTH113
+
+
+def _name_of(source: object) -> str | None:
+    if isinstance(source, str):
+        return None if source.lstrip().startswith("{") else source
+    return getattr(source, "pathspec", None) or (str(source) if hasattr(source, "open") else None)
+
+
+def _from_document(document: Any) -> Profile:
+    if outerbounds.is_theirs(document):
+        return judge(outerbounds.from_artifact(document))
+    if outerbounds.is_artifact(document):
+        document = document[outerbounds.OUR_KEY]
+    recording, findings = codec.decode(document)
+    return Profile(replace(recording, state="interrupted") if _fell_silent(recording) else recording, findings)
+
+
+def _fell_silent(recording: Recording) -> bool:
+    if recording.state != "running" or recording.started_at is None:
+        return False
+    age_s = (datetime.now(timezone.utc) - recording.started_at).total_seconds() - recording.duration_s
+    return age_s > _SILENT_AFTER_S

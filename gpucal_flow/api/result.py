@@ -1,0 +1,119 @@
+"""Profile: the public object over a Recording and its findings."""
+
+import html
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from gpucal_flow import diagnosis, health
+from gpucal_flow.record import codec
+from gpucal_flow.record.errors import needs_extra
+from gpucal_flow.record.findings import Finding, Status, apply_rules, overall_status, ranked
+from gpucal_flow.record.model import Device, Measured, Recording
+from gpucal_flow.record.reading import HOST
+from gpucal_flow.report.build import build_report
+from gpucal_flow.report.page import render_page
+from gpucal_flow.report.payload import CARD, FILE, payload, xcom_payload
+from gpucal_flow.report.text import summary_lines
+from gpucal_flow.report.view import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Profile:
+    """What the GPUs did during one run, and what gpucal makes of it.
+
+    Get one from `gpucal_flow.profile()` or `gpucal_flow.load()`.
+    """
+
+    def __init__(self, recording: Recording, findings: Sequence[Finding]) -> None:
+        self._recording = recording
+        self._findings = ranked(findings)
+
+    @property
+    def status(self) -> Status:
+        """The worst of "pass", "unknown", "warn" and "fail"."""
+        return overall_status(self._findings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every verdict, the gravest first."""
+        return list(self._findings)
+
+    @property
+    def devices(self) -> list[Device]:
+        """The GPUs that the task could see, each with its `summary`, `series` and `gaps`."""
+        return list(self._recording.devices)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The stored format: plain JSON types, which `gpucal_flow.load` opens again."""
+        return codec.encode(self._recording, self._findings)
+
+    def to_html(self) -> str:
+        """The report as one page that needs no network."""
+        return render_page(payload(self._recording, self._findings, FILE))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A row for each time bucket of each GPU and of the host, ready for `pandas.DataFrame`.
+
+        A metric's column holds the bucket's mean; `<metric>_min` and `<metric>_max` hold its range.
+        """
+        recording = self._recording
+        subjects: list[tuple[str, str, Measured]] = [(d.uuid, d.label, d) for d in recording.devices]
+        records = []
+        for subject, label, measured in [*subjects, (HOST, HOST, recording.host)]:
+            rows: dict[float, dict[str, Any]] = {}
+            for key, series in measured.series.items():
+                for i, (low, mean, high) in enumerate(zip(series.min, series.mean, series.max, strict=True)):
+                    row = rows.setdefault(round(i * series.step_s, 3), {})
+                    row.update({key: mean, f"{key}_min": low, f"{key}_max": high})
+            for t_s, row in sorted(rows.items()):
+                time = recording.started_at and recording.started_at + timedelta(seconds=t_s)
+                who = {"subject": subject, "label": label, "simulated": recording.simulated}
+                records.append({"timestamp": time, "elapsed_s": t_s, **who, **row})
+        return records
+
+    def plot(self) -> "Figure":
+        """The charts as a matplotlib figure."""
+        with needs_extra("plot", package="matplotlib", purpose="A figure"):
+            from gpucal_flow.report.figure import draw_figure
+        return draw_figure(self._recording, report_of(self))
+
+    def __str__(self) -> str:
+        return "\n".join(line for _, line in summary_lines(report_of(self), notes=None))
+
+    def __repr__(self) -> str:
+        simulated = ", simulated" if self._recording.simulated else ""
+        return f"<Profile {self.status}: {len(self.devices)} GPUs, {self._recording.duration_s:g} s{simulated}>"
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's style and the notebook's leave each other alone.
+        page = html.escape(render_page(card_of(self)))
+        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="width:100%;height:760px;border:0"></iframe>'
+
+
+# For the adapters. These are functions so that Profile offers users only what the docs name.
+
+
+def judge(recording: Recording, carried: Sequence[Finding] = ()) -> Profile:
+    """Apply the rules of a run. `carried` are a gate's findings; a run's own replace those that they repeat."""
+    own = apply_rules((*health.RUN_RULES, *diagnosis.RULES), recording)
+    judged = {finding.id for finding in own}
+    return Profile(recording, [*own, *(finding for finding in carried if finding.id not in judged)])
+
+
+def recording_of(profile: Profile) -> Recording:
+    return profile._recording
+
+
+def report_of(profile: Profile) -> Report:
+    return build_report(profile._recording, profile._findings)
+
+
+def card_of(profile: Profile) -> codec.Document:
+    return payload(profile._recording, profile._findings, CARD)
+
+
+def xcom_of(profile: Profile) -> codec.Document:
+    return xcom_payload(profile._recording, profile._findings)

@@ -1,0 +1,136 @@
+"""Watching a piece of work, from its start to its Profile."""
+
+import contextlib
+import os
+import platform
+import re
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+
+from gpucal_flow.api.result import Profile, judge
+from gpucal_flow.monitor.settings import Settings, resolve_settings
+from gpucal_flow.monitor.supervisor import Monitor
+from gpucal_flow.record.errors import GpucalError, describe
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Context, State
+from gpucal_flow.record.recorder import FULL, Detail
+from gpucal_flow.record.version import __version__
+
+
+def profile(*, interval: float | None = None, samples_path: str | os.PathLike[str] | None = None) -> "Watch":
+    """Watch the GPUs during a `with` block. Afterwards, the watch's `result` is its Profile.
+
+    `interval` is the time between readings, in seconds. `samples_path` also streams each one to a CSV file.
+    """
+    return Watch(Run(resolve_settings(interval, samples_path), Context()))
+
+
+class Watch:
+    """What `gpucal_flow.profile()` returns."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+
+    def __enter__(self) -> "Watch":
+        self._run.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._run.is_in_a_fork():
+            self._run.stop(failure_of(error))
+
+    @property
+    def result(self) -> Profile:
+        """The Profile; inside the block, the Profile so far."""
+        return self._run.profile()
+
+
+class Run:
+    """One watched run. Every adapter drives one of these."""
+
+    def __init__(self, settings: Settings, context: Context, carried: Sequence[Finding] = ()) -> None:
+        self._settings = settings
+        self._context = replace(context, samples_path=str(settings.samples_path) if settings.samples_path else None)
+        self._carried = carried
+        self._monitor: Monitor | None = None
+        self._pid = os.getpid()
+        self._ending: tuple[State, str | None] = ("running", None)
+
+    def start(self) -> None:
+        if self._monitor:
+            raise GpucalError("a watch runs once: call gpucal_flow.profile() again for another block")
+        self._pid = os.getpid()
+        self._monitor = Monitor(self._settings)
+        self._monitor.start()
+
+    def stop(self, failure: str | None) -> None:
+        if self._monitor:
+            self._monitor.stop()
+        self._ending = ("failed" if failure else "finished", failure)
+
+    def is_in_a_fork(self) -> bool:
+        """A forked worker inherits our objects, with their locks held and none of their threads."""
+        return os.getpid() != self._pid
+
+    def profile(self, detail: Detail = FULL) -> Profile:
+        if self._monitor is None or self.is_in_a_fork():
+            raise GpucalError("a watch has a result only once its `with` block has begun, and in that process")
+        state, error = self._ending
+        recording = self._monitor.snapshot(detail)
+        recording = replace(recording, state=state, error=error, context=self._context, software=software())
+        return judge(recording, self._carried)
+
+
+def failure_of(error: BaseException | None) -> str | None:
+    if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
+        return None
+    return describe(error)
+
+
+def software() -> dict[str, str]:
+    """Versions, of what the work itself has imported: we import nothing to ask."""
+    found = {"gpucal": __version__, "python": platform.python_version()}
+    build = getattr(sys.modules.get("torch.version"), "__dict__", {})
+    if "cuda" in build and "hip" in build:  # absent while the work is still importing it
+        found["torch"] = str(build.get("__version__"))
+        kinds = (f"{kind} {build[kind]}" for kind in ("cuda", "hip", "xpu") if build.get(kind))
+        found["torch_build"] = next(kinds, "cpu")
+    return found
+
+
+def samples_for_task(settings: Settings, task: str) -> Settings:
+    """Tasks of one step share its `samples_path`, so one that finds it taken adds its own name."""
+    path = settings.samples_path
+    if path is None or settings.disabled or _claim(path):
+        return settings
+    name = f"{path.stem}-{re.sub(r'[^A-Za-z0-9_.]+', '-', task)}{path.suffix}"
+    return replace(settings, samples_path=path.with_name(name))
+
+
+def _claim(path: Path) -> bool:
+    with contextlib.suppress(OSError):  # any other fault is reported when the first sample is written
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return not path.is_file()
+    return True
+
+
+@contextlib.contextmanager
+def alarm_paused() -> Iterator[None]:
+    """Stop the clock of @timeout or execution_timeout: our tidying up must not make the work late."""
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+    remaining = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *remaining)

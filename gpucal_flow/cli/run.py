@@ -1,0 +1,68 @@
+"""gpucal run: profile a command."""
+
+from pathlib import Path
+
+import click
+
+from gpucal_flow.api.result import Profile, report_of, xcom_of
+from gpucal_flow.api.watch import Run
+from gpucal_flow.cli import output
+from gpucal_flow.cli.command import Command
+from gpucal_flow.monitor.publisher import Publisher
+from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.record.errors import describe, warn
+from gpucal_flow.record.model import Context
+from gpucal_flow.report.payload import CARD
+from gpucal_flow.stores.files import is_stream, write_atomically, write_json
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--out", type=output.FILE, help="Write the profile here, as JSON; kept current while CMD runs.")
+@click.option("--html", type=output.FILE, help="Write the report here, as one offline page.")
+@click.option("--xcom", type=output.FILE, help="Write a profile small enough for an Airflow XCom value here.")
+@click.option("--samples", type=output.FILE, help="Stream every reading to this CSV file.")
+@click.option("--interval", metavar="SECONDS", help="Time between readings.  [default: 1]")
+@click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARGS]...")
+def run(
+    out: Path | None,
+    html: Path | None,
+    xcom: Path | None,
+    samples: Path | None,
+    interval: str | None,
+    command: tuple[str, ...],
+) -> int:
+    """Run CMD, watch its GPUs, and exit with its exit code."""
+    settings = resolve_settings(interval, samples)
+    for option, path in {"--out": out, "--html": html, "--xcom": xcom, "--samples": samples}.items():
+        output.require_writable(option, path)
+    # Only the program's name: its arguments may hold secrets.
+    watched = Run(settings, Context(task=Path(command[0]).name))
+    publisher = Publisher(str(out))
+
+    with Command(command) as child:
+        watched.start()
+        if out and not is_stream(out):
+            publisher.start(lambda: write_json(out, watched.profile(CARD).to_dict()))
+        try:
+            code = child.run()
+        except OSError as error:
+            warn(f"cannot run {command[0]!r}: {error.strerror}")
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        watched.stop(f"exit code {code}" if code else None)
+        try:
+            _keep(watched.profile(), publisher, out, html, xcom)
+        except Exception as error:  # noqa: BLE001
+            warn(f"the profile could not be finished ({describe(error)})")
+    return code
+
+
+def _keep(profile: Profile, publisher: Publisher, out: Path | None, html: Path | None, xcom: Path | None) -> None:
+    if out:
+        publisher.finish(lambda: write_json(out, profile.to_dict()))
+    if html:
+        Publisher(str(html)).finish(lambda: write_atomically(html, profile.to_html().encode()))
+    if xcom:
+        Publisher(str(xcom)).finish(lambda: write_json(xcom, xcom_of(profile)))
+    output.print_summary(report_of(profile), stderr=True)  # standard output is the command's

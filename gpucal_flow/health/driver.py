@@ -1,0 +1,145 @@
+"""The driver answers, and the GPUs are there and stay there."""
+
+from collections.abc import Iterator
+
+from gpucal_flow.health.verdicts import REPLACE_NODE
+from gpucal_flow.record.findings import Finding, Status
+from gpucal_flow.record.model import Event, Recording
+from gpucal_flow.record.ownership import task_devices
+from gpucal_flow.record.wording import counted, duration
+
+_RESTART_CONTAINER = (
+    "Restart the container. It has most likely lost access to its devices, as happens when the host "
+    "reloads systemd; this says nothing against the hardware."
+)
+_ADVICE = {
+    "version-mismatch": "Reboot the node, or reload the NVIDIA kernel module, to finish the driver's upgrade.",
+    "unknown-error": _RESTART_CONTAINER,
+    "no-binding": "Install the binding in the task's environment: pip install nvidia-ml-py.",
+    "lost": REPLACE_NODE,
+}
+_SEE_DOCTOR = "Run `gpucal doctor` on this node."
+# A GPU that was read for less of the run than this cannot be vouched for.
+_LEAST_COVERAGE = 0.5
+_COVERAGE_AFTER_S = 60.0
+
+
+def driver(recording: Recording) -> Iterator[Finding]:
+    found = recording.driver
+    if found.state == "ready":
+        yield Finding("driver", "pass", "Driver", f"The driver answers (version {found.version or 'unknown'}).")
+    elif found.state == "disabled":
+        yield Finding("driver", "unknown", "Profiling is switched off", "GPUCAL_DISABLE is set.")
+    elif found.state == "starting":
+        waited = duration(recording.duration_s)
+        title = "Waiting for the GPU driver" if recording.state == "running" else "The driver had not answered"
+        yield Finding("driver", "unknown", title, f"No answer after {waited}. A large node can take 20 s.")
+    elif found.state == "error":
+        statuses: dict[str | None, Status] = {"version-mismatch": "fail", "lost": "fail"}
+        retrying = " It is being retried." if recording.state == "running" else ""
+        yield Finding(
+            "driver",
+            statuses.get(found.problem, "unknown"),
+            "The GPU driver could not be read",
+            f"Nothing was measured: {found.detail}.{retrying}",
+            _ADVICE.get(found.problem or "", _SEE_DOCTOR),
+            "hardware" if found.problem == "lost" else "environment",
+        )
+
+
+def gpu_count(recording: Recording) -> Iterator[Finding]:
+    found, have = recording.driver, len(recording.devices)
+    if found.state not in ("ready", "absent"):
+        return
+    wanted = max(recording.criteria.min_gpus or 0, recording.context.requested_gpus or 0)
+    why = found.detail or f"the node has {counted(found.gpu_count or 0, 'GPU')}"
+    why += f", and {found.visibility}" if found.visibility else ""
+    action = "Check the task's resource request, its container's GPU access and CUDA_VISIBLE_DEVICES."
+    evidence: dict[str, float | str | None] = {"expected": wanted, "actual": have}
+    if have < wanted:
+        title = f"Only {have} of {wanted} GPUs" if have else "No GPU was found"
+        message = f"Expected at least {counted(wanted, 'GPU')}, found {have}: {why}."
+        yield Finding("gpu-count", "fail", title, message, action, "environment", evidence=evidence)
+    elif not have:
+        message = f"This task sees no GPU: {why}."
+        yield Finding("no-gpu", "unknown", "No GPU was found", message, action, "environment")
+    elif wanted:
+        message = f"Expected at least {counted(wanted, 'GPU')}, found {have}."
+        yield Finding("gpu-count", "pass", "GPU count", message, evidence=evidence)
+
+
+def device_lost(recording: Recording) -> Iterator[Finding]:
+    ours = {None, *(device.uuid for device in task_devices(recording))}
+    lost = _first_of_each(recording.events_of("device-lost"))
+    for event in lost:
+        label = recording.label_of(event.subject) or "A GPU"
+        message = f"At {duration(event.t_s)}: {event.detail}."
+        if event.subject in ours:
+            yield Finding("device-lost", "fail", f"{label} was lost", message, REPLACE_NODE, "hardware", event.subject)
+        else:
+            message += " This task was not using it."
+            yield Finding("device-lost", "info", f"{label} was lost", message, None, "hardware", event.subject)
+    for event in _first_of_each(recording.events_of("device-unreadable")):
+        message = f"The driver lists it but does not describe it: {event.detail}."
+        yield Finding("device-lost", "unknown", "A GPU could not be opened", message, _SEE_DOCTOR, None, event.subject)
+    if recording.devices and not lost:
+        yield Finding("device-lost", "pass", "GPUs present", "No GPU was lost.")
+
+
+def driver_hang(recording: Recording) -> Iterator[Finding]:
+    set_aside = "".join(f" Then {event.detail}." for event in _first_of_each(recording.events_of("set-aside")))
+    for kind, title in (("driver-hang", "A driver call hung"), ("driver-crash", "A driver call crashed")):
+        if events := recording.events_of(kind):
+            first, times = events[0], sum(event.count for event in events)
+            where = f" on {label}" if (label := recording.label_of(first.subject)) else ""
+            yield Finding(
+                kind,
+                "warn",
+                title,
+                f"At {duration(first.t_s)}{where}, {first.detail} ({counted(times, 'time')} in all).{set_aside}",
+                "The work was not held up. If its own CUDA calls stall too, move to another node.",
+                "environment",
+                first.subject,
+                {"count": times},
+            )
+
+
+def readings(recording: Recording) -> Iterator[Finding]:
+    """Silence is not health: a GPU that was hardly read leaves the verdict unknown."""
+    lost = {event.subject for event in recording.events_of("device-lost")}
+    for device in task_devices(recording):
+        covered_s = max((summary.covered_s or 0.0 for summary in device.summary.values()), default=0.0)
+        long_enough = recording.duration_s >= max(_COVERAGE_AFTER_S, 4 * (recording.interval_s or 0))
+        sparse = long_enough and covered_s < _LEAST_COVERAGE * recording.duration_s
+        silent = not device.summary and (recording.state != "running" or long_enough)
+        if device.uuid in lost or not (sparse or silent):
+            continue
+        missed = [event.detail for event in recording.events_of("gap") if event.subject == device.uuid]
+        why = missed[-1] if missed else device.gaps.get("memory_used_mib", "the driver answered late or seldom")
+        yield Finding(
+            "readings",
+            "unknown",
+            f"{device.label} was hardly read",
+            f"Readings cover {duration(covered_s)} of {duration(recording.duration_s)}: {why}.",
+            _RESTART_CONTAINER if "Unknown Error" in why else _SEE_DOCTOR,
+            "environment",
+            device.uuid,
+        )
+
+
+def torch_sees_gpu(recording: Recording) -> Iterator[Finding]:
+    software = recording.software
+    if recording.devices and not recording.simulated and software.get("torch_build") == "cpu":
+        yield Finding(
+            "torch-no-gpu",
+            "warn",
+            "torch cannot use the GPU",
+            f"The driver sees {counted(len(recording.devices), 'GPU')}, but torch {software.get('torch')} "
+            "is a CPU-only build.",
+            "Install a CUDA build of torch. Under @pypi or @conda, check which build was resolved.",
+            "environment",
+        )
+
+
+def _first_of_each(events: list[Event]) -> list[Event]:
+    return list({event.subject or event.detail: event for event in reversed(events)}.values())[::-1]

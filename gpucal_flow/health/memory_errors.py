@@ -1,0 +1,57 @@
+"""ECC errors. What counts is the change during the run: working cards carry old ones."""
+
+from collections.abc import Iterator
+
+from gpucal_flow.health.verdicts import REPLACE_NODE, Verdict, each_gpu, unread
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.wording import counted, duration
+
+# Healthy cards gather thousands over months. This many in one run, this fast, is a failing cell.
+_MANY_CORRECTED = 1000
+_FAST_CORRECTED_PER_S = 1.0
+
+
+def ecc_uncorrected(recording: Recording) -> Iterator[Finding]:
+    def judge(device: Device) -> Verdict:
+        counter = device.counters.get("ecc_uncorrected")
+        if counter is None:
+            return unread(device, "ecc_uncorrected")
+        if not counter.change and not counter.start:
+            return None
+        if counter.change:
+            message = f"{counted(counter.change, 'new error')} during this run; its results may be wrong."
+        else:
+            message = f"{counted(counter.start, 'error')} since the driver loaded, none of them during this run."
+        return Finding(
+            "ecc-uncorrected",
+            "fail" if counter.change else "warn",
+            f"Uncorrected memory errors on {device.label}",
+            message,
+            REPLACE_NODE if counter.change else "Have the GPU reset when it is next free.",
+            "hardware",
+            evidence={"at_start": counter.start, "new": counter.change},
+        )
+
+    return each_gpu(recording, "ecc-uncorrected", judge, what="Uncorrected ECC errors", passed="None")
+
+
+def ecc_corrected(recording: Recording) -> Iterator[Finding]:
+    def judge(device: Device) -> Verdict:
+        counter = device.counters.get("ecc_corrected")
+        if counter is None:
+            return unread(device, "ecc_corrected")
+        if counter.change < max(_MANY_CORRECTED, _FAST_CORRECTED_PER_S * recording.duration_s):
+            return None
+        return Finding(
+            "ecc-corrected",
+            "warn",
+            f"{device.label} is correcting many memory errors",
+            f"{counted(counter.change, 'corrected error')} in {duration(recording.duration_s)}. "
+            "The results are intact, but the memory is wearing out.",
+            "Have the node checked before it takes a long job.",
+            "hardware",
+            evidence={"new": counter.change},
+        )
+
+    return each_gpu(recording, "ecc-corrected", judge, what="Corrected ECC errors", passed="No fast growth")

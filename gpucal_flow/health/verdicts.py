@@ -1,0 +1,52 @@
+"""The shape that most rules share: judge each GPU, and sum up those with nothing to report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.ownership import task_devices
+from gpucal_flow.record.wording import gpu_list
+
+REPLACE_NODE = "Run the step on another node, and have this one drained and serviced."
+
+
+@dataclass(frozen=True)
+class Unread:
+    """What a rule needs of this GPU was not read."""
+
+    reason: str
+
+
+def unread(device: Device, key: str) -> Unread:
+    return Unread(device.gaps.get(key, "it was not read"))
+
+
+Verdict = Finding | Unread | None
+
+
+def each_gpu(
+    recording: Recording,
+    check: str,
+    judge: Callable[[Device], Verdict],
+    *,
+    what: str,
+    passed: str,
+    asked_for: bool = False,
+) -> Iterator[Finding]:
+    """`judge` returns None for a pass. An unread GPU counts against the status only if `asked_for`."""
+    fine: list[Device] = []
+    by_reason: dict[str, list[Device]] = {}
+    for device in task_devices(recording):
+        verdict = judge(device)
+        if verdict is None:
+            fine.append(device)
+        elif isinstance(verdict, Unread):
+            by_reason.setdefault(verdict.reason, []).append(device)
+        else:
+            yield replace(verdict, subject=device.uuid)
+    for reason, devices in by_reason.items():
+        message = f"{what} could not be read on {gpu_list(devices)}: {reason}."
+        yield Finding(check, "unknown", f"{what} not checked", message, optional=not asked_for)
+    if fine:
+        yield Finding(check, "pass", what, f"{passed} ({gpu_list(fine)}).")

@@ -1,0 +1,29 @@
+"""Our card type. The build copies this file to where Metaflow looks for extensions.
+
+Every flow on the machine imports that copy, and ships it to tasks that may not have gpucal, so it
+imports gpucal only when it draws. It draws only when the decorator could not write the card itself.
+"""
+
+from typing import Any
+
+from metaflow.plugins.cards.card_modules.card import MetaflowCard
+
+
+class GpucalCard(MetaflowCard):
+    type = "gpucal"
+    ALLOW_USER_COMPONENTS = False  # so that `current.card.append` still means the user's own card
+    RUNTIME_UPDATABLE = True
+
+    def render(self, task: Any) -> str:
+        return self.render_runtime(task, self.runtime_data or {})
+
+    def render_runtime(self, task: Any, data: dict[str, Any]) -> str:
+        from gpucal_flow.report.page import render_page
+
+        return render_page(data.get("user"), reload_token=self.RELOAD_POLICY_TOKEN)
+
+    def refresh(self, task: Any, data: dict[str, Any]) -> Any:
+        return data.get("user")
+
+
+CARDS = [GpucalCard]

@@ -1,0 +1,136 @@
+"""@gpu_profile and @gpu_profile_all: they check their arguments, and add a card and a wrapper to steps."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from metaflow import FlowMutator, StepMutator
+from metaflow.exception import MetaflowException
+
+from gpucal_flow.metaflow import internals
+from gpucal_flow.metaflow.options import Options, parse_options
+from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuWatch
+from gpucal_flow.monitor.child import SHIPPED_BINDING, binding_path
+from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.stores.metaflow_tasks import CARD_TYPE
+
+CARD_ID = "gpu_profile"
+_PLAIN = (str, int, float, bool, list, tuple, type(None))
+
+
+class GpuProfileError(MetaflowException, GpucalError):
+    headline = "Invalid @gpu_profile"
+
+
+class gpu_profile(StepMutator):
+    """Watch this step's GPUs, keep a live card and store the profile with the task.
+
+    Parameters
+    ----------
+    interval : float, default 1
+        Seconds between readings.
+    include_artifacts : bool, default True
+        Store `gpu_profile_num_gpus` and `gpu_profile_data`.
+    artifact_prefix : str, default "gpu_profile_"
+        The start of those two names.
+    samples_path : str, optional
+        Also stream every reading to this CSV file.
+    max_memory_mb : int, optional
+        Accepted from flows written for the Outerbounds profiler. It has no effect.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if args and callable(args[0]):
+            _require_step(args[0])
+        super().__init__(*args, **kwargs)
+        _check_early("@gpu_profile", *self.get_args_kwargs())
+
+    def __call__(self, step: Any = None, **kwargs: Any) -> Any:
+        if step is not None:
+            _require_step(step)
+        return super().__call__(step, **kwargs)
+
+    def init(self, *args: Any, **kwargs: Any) -> None:
+        """Metaflow insists on this, yet does not call it under `--with`; `mutate` reads the arguments."""
+
+    def mutate(self, mutable_step: Any) -> None:
+        _attach("@gpu_profile", mutable_step, *self.get_args_kwargs())
+
+    def add_to_package(self) -> Iterator[tuple[str, str]]:
+        return _binding_to_ship()
+
+
+class gpu_profile_all(FlowMutator):
+    """Put @gpu_profile, with these arguments, on every step that asks for a GPU and has none of its own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if args and hasattr(args[0], "__code__"):
+            raise GpuProfileError("@gpu_profile_all goes on the flow's class; for one step, use @gpu_profile")
+        super().__init__(*args, **kwargs)
+        _check_early("@gpu_profile_all", (), kwargs)
+
+    def init(self, *args: Any, **kwargs: Any) -> None:
+        _parse("@gpu_profile_all", args, kwargs)
+        self._arguments = kwargs
+
+    def mutate(self, mutable_flow: Any) -> None:
+        for _, step in mutable_flow.steps:
+            if _requested_gpus(step) and _arguments_of(gpu_profile, step) is None:
+                _attach("@gpu_profile_all", step, (), self._arguments)
+
+    def add_to_package(self) -> Iterator[tuple[str, str]]:
+        return _binding_to_ship()
+
+
+def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """This may run twice for a step, and Metaflow does not drop a second card."""
+    options = _parse(decorator, args, kwargs)
+    if not any(name == "card" and given.get("type") == CARD_TYPE for name, _, _, given in step.decorator_specs):
+        step.add_decorator("card", deco_kwargs={"type": CARD_TYPE, "id": CARD_ID, "refresh_interval": 0})
+    plain = {name: value if isinstance(value, _PLAIN) else str(value) for name, value in kwargs.items()}
+    watch = {**plain, "requested_gpus": _requested_gpus(step)}
+    step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)
+    for _, other in step.flow.steps if options.artifacts else ():
+        if internals.may_be_a_join(other):
+            names = {*(_arguments_of(GpuJoinGuard, other) or {}).get("names", ()), *(options.artifacts or ())}
+            other.add_decorator(GpuJoinGuard, deco_kwargs={"names": sorted(names)}, duplicates=step.OVERRIDE)
+
+
+def _arguments_of(decorator: Any, step: Any) -> Mapping[str, Any] | None:
+    specs = step.decorator_specs
+    return next((kwargs for _, full_name, _, kwargs in specs if full_name == decorator.decorator_name), None)
+
+
+def _requested_gpus(step: Any) -> int | None:
+    """The most that @resources or a compute decorator asks for. It may be None, 4, "4.0" or a Config's value."""
+    counts = [0]
+    for _, _, _, kwargs in step.decorator_specs:
+        with contextlib.suppress(TypeError, ValueError):
+            wanted = kwargs.get("gpu")
+            counts.append(int(float(wanted() if callable(wanted) else wanted)))
+    return max(counts) or None
+
+
+def _require_step(function: Any) -> None:
+    if isinstance(function, type):
+        raise GpuProfileError("@gpu_profile goes on a step; for a whole flow, use @gpu_profile_all")
+    if not hasattr(function, "is_step") and hasattr(function, "__name__"):
+        raise GpuProfileError(f"@gpu_profile must be above @step, and on {function.__name__} it is not")
+
+
+def _check_early(decorator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Fail on the line that is wrong. A Config's values are not known yet, so they wait for `mutate`."""
+    _parse(decorator, args, {name: value for name, value in kwargs.items() if isinstance(value, _PLAIN)})
+
+
+def _parse(decorator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
+    try:
+        return parse_options(args, kwargs)
+    except GpucalError as error:
+        raise GpuProfileError(f"{decorator}: {error}") from None
+
+
+def _binding_to_ship() -> Iterator[tuple[str, str]]:
+    """Metaflow packages our files but not our dependencies, and nvidia-ml-py is one file."""
+    if (path := binding_path()) and path.is_file():
+        yield str(path), SHIPPED_BINDING

@@ -1,0 +1,98 @@
+"""Every private Metaflow name that we use. Each has a fallback, and a test that pins it."""
+
+import contextlib
+import inspect
+import json
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from metaflow import current
+
+from gpucal_flow.record.codec import Document
+from gpucal_flow.report.page import render_page
+from gpucal_flow.stores.metaflow_tasks import CARD_TYPE
+
+MOVED = (AttributeError, ImportError, LookupError, StopIteration, TypeError)
+"""What it looks like when a release has changed one of these names."""
+
+
+class DirectCard:
+    """Writes the card's files itself. The public refresh starts a process each time, at 200 times the cost."""
+
+    def __init__(self, flow: Any) -> None:
+        from metaflow.datastore import FlowDataStore
+        from metaflow.plugins.cards.card_datastore import CardDatastore
+
+        self._decorator = _card_decorator(flow)
+        self._uuid, self._id = self._decorator._card_uuid, self._decorator.attributes["id"]
+        store = self._decorator._flow_datastore
+        root = CardDatastore.get_storage_root(store.TYPE)
+        cards = FlowDataStore(store.flow_name, None, storage_impl=type(store._storage_impl), ds_root=root)
+        self._store = CardDatastore(cards, pathspec=current.pathspec)
+        inspect.signature(self._store.save_card).bind(self._uuid, CARD_TYPE, "", card_id=self._id)
+        inspect.signature(self._store.save_data).bind(self._uuid, CARD_TYPE, {}, card_id=self._id)
+        # Otherwise a task that succeeds starts two more interpreters, to draw what we have already drawn.
+        self._decorator.card_creator = _NoCardProcesses()
+
+    def write(self, payload: Document) -> None:
+        token = "live" if payload["state"] == "running" else "final"
+        self._store.save_card(self._uuid, CARD_TYPE, render_page(payload, reload_token=token), card_id=self._id)
+        update = {"reload_token": token, "data": payload, "created_on": time.time()}
+        self._store.save_data(self._uuid, CARD_TYPE, update, card_id=self._id)
+
+    def register(self) -> None:
+        """Add the card to the task's metadata, as `card create` does on releases that keep it there."""
+        with contextlib.suppress(*MOVED):
+            from metaflow.metadata_provider import MetaDatum
+
+            info = json.dumps(self._decorator.all_cards_info()[self._uuid])
+            entry = MetaDatum(self._uuid, info, "card-info", [f"attempt_id:{current.retry_count}"])
+            self._decorator._metadata.register_metadata(current.run_id, current.step_name, current.task_id, [entry])
+
+
+class _NoCardProcesses:
+    def create(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def call_before_artifacts_are_saved(flow: Any, hook: Callable[[], None]) -> None:
+    """`sys.exit` skips `post_step`, but Metaflow still saves the artifacts on its way out."""
+    with contextlib.suppress(*MOVED):
+        store = _card_decorator(flow)._task_datastore
+        persist = store.persist
+
+        def hook_then_persist(*args: Any, **kwargs: Any) -> Any:
+            hook()
+            return persist(*args, **kwargs)
+
+        store.persist = hook_then_persist
+
+
+def is_catch_fallback(flow: Any) -> bool:
+    """After a task is killed, @catch runs one more attempt in which the step's body is left out."""
+    with contextlib.suppress(*MOVED):
+        counts = [decorator.step_task_retry_count() for decorator in _decorators(flow)]
+        return any(fallbacks for _, fallbacks in counts) and current.retry_count > max(n or 0 for n, _ in counts)
+    return False
+
+
+def may_be_a_join(mutable_step: Any) -> bool:
+    with contextlib.suppress(*MOVED):
+        return len(inspect.signature(mutable_step._my_step).parameters) > 1
+    return True
+
+
+def may_conflict(inputs: Iterable[Any], name: str) -> bool:
+    """Whether a join's inputs hold different artifacts of this name. It compares hashes and loads none."""
+    with contextlib.suppress(*MOVED):
+        return len({dict(branch._datastore.items()).get(name) for branch in inputs} - {None}) > 1
+    return True
+
+
+def _decorators(flow: Any) -> list[Any]:
+    return list(getattr(flow, current.step_name).decorators)
+
+
+def _card_decorator(flow: Any) -> Any:
+    return next(d for d in _decorators(flow) if d.name == "card" and d.attributes["type"] == CARD_TYPE)

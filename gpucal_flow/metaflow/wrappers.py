@@ -1,0 +1,133 @@
+"""What runs around a step's body, in the task's own process."""
+
+import atexit
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from metaflow import Task, UserStepDecorator, current
+
+from gpucal_flow.api.result import Profile, card_of, judge, recording_of, report_of
+from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
+from gpucal_flow.metaflow import internals
+from gpucal_flow.metaflow.options import Options, parse_options
+from gpucal_flow.monitor.publisher import Publisher
+from gpucal_flow.record import codec
+from gpucal_flow.record.errors import describe, warn
+from gpucal_flow.record.model import Context
+from gpucal_flow.report.payload import CARD
+from gpucal_flow.report.sections import LINK_NAMES
+from gpucal_flow.report.text import log_text
+from gpucal_flow.stores import outerbounds
+from gpucal_flow.stores.metaflow_tasks import CARD_TYPE, latest_card
+
+
+class GpuWatch(UserStepDecorator):
+    """Added by @gpu_profile. Whatever goes wrong in here, the step's outcome is its own."""
+
+    _task: "_WatchedTask | None" = None
+
+    def init(self, **kwargs: Any) -> None:
+        """Metaflow insists on this; `pre_step` reads the arguments."""
+
+    def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> None:
+        _, kwargs = self.get_args_kwargs()
+        requested_gpus = kwargs.pop("requested_gpus", None)
+        try:
+            self._task = _WatchedTask(flow, parse_options((), kwargs), requested_gpus)
+            self._task.begin()
+        except Exception as error:  # noqa: BLE001
+            warn(f"this step is not profiled ({describe(error)})")
+
+    def post_step(self, step_name: str, flow: Any, exception: Exception | None = None) -> Any:
+        if self._task:
+            self._task.end(exception)
+        return exception  # None would swallow it
+
+
+class GpuJoinGuard(UserStepDecorator):
+    """Added to joins. Each branch's profile differs, which would fail `merge_artifacts`.
+
+    A merge skips names that are already set, so those that conflict are set for as long as the body runs.
+    """
+
+    def init(self, names: list[str]) -> None:
+        self._names = names
+
+    def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> None:
+        self._held = [name for name in self._names if inputs is not None and internals.may_conflict(inputs, name)]
+        for name in self._held:
+            setattr(flow, name, None)
+
+    def post_step(self, step_name: str, flow: Any, exception: Exception | None = None) -> Any:
+        for name in self._held:
+            if vars(flow).get(name, True) is None:
+                delattr(flow, name)
+        return exception
+
+
+class _WatchedTask:
+    def __init__(self, flow: Any, options: Options, requested_gpus: int | None) -> None:
+        self._flow = flow
+        self._artifacts = options.artifacts
+        self._publisher = Publisher("the card")
+        self._write_card = _card_writer(flow)
+        self._is_fallback = internals.is_catch_fallback(flow)
+        self._ended = False
+        artifact = options.artifacts and options.artifacts[1]
+        context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
+        self._run = Run(samples_for_task(options.settings, f"{current.pathspec}/{current.retry_count}"), context)
+
+    def begin(self) -> None:
+        if self._is_fallback:
+            return
+        self._run.start()
+        self._publisher.start(lambda: self._write_card(card_of(self._run.profile(CARD))))
+        internals.call_before_artifacts_are_saved(self._flow, lambda: self.end(sys.exc_info()[1]))
+        atexit.register(self.end, None)  # finishes at least the card, if that hook is not to be had
+
+    def end(self, error: BaseException | None) -> None:
+        if self._ended or self._run.is_in_a_fork():
+            return
+        self._ended = True
+        try:
+            with alarm_paused():
+                if profile := self._killed_attempt() if self._is_fallback else self._finished(error):
+                    self._keep(profile)
+        except Exception as fault:  # noqa: BLE001
+            warn(f"the profile could not be finished ({describe(fault)})")
+
+    def _finished(self, error: BaseException | None) -> Profile:
+        self._run.stop(failure_of(error))
+        return self._run.profile()
+
+    def _killed_attempt(self) -> Profile | None:
+        """The body does not run in @catch's last attempt, so keep what the killed one left in its card."""
+        card = latest_card(Task(current.pathspec), up_to_attempt=current.retry_count)
+        if card is None:
+            return None
+        recording, findings = codec.decode(card)
+        return judge(replace(recording, state="interrupted"), findings)
+
+    def _keep(self, profile: Profile) -> None:
+        if self._artifacts:
+            count, data = self._artifacts
+            setattr(self._flow, count, len(profile.devices))
+            setattr(
+                self._flow,
+                data,
+                outerbounds.to_artifact(recording_of(profile), profile.to_dict(), LINK_NAMES),
+            )
+        self._publisher.finish(lambda: self._write_card(card_of(profile)))
+        print(log_text(report_of(profile)).encode("ascii", "replace").decode(), flush=True)
+
+
+def _card_writer(flow: Any) -> Callable[[codec.Document], None]:
+    try:
+        card = internals.DirectCard(flow)
+    except internals.MOVED:
+        public = current.card.get(type=CARD_TYPE)[0]
+        return lambda payload: public.refresh(payload, force=True)
+    card.register()
+    return card.write

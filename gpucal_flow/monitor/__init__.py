@@ -1,0 +1,1 @@
+"""The sampler process, the thread that supervises it, and the thread that publishes."""

@@ -1,0 +1,100 @@
+"""The monitor's end of one sampler process."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from gpucal_flow.monitor.breadcrumb import Breadcrumb, Call
+from gpucal_flow.monitor.wire import Orders
+from gpucal_flow.record.plain import to_plain
+
+_PACKAGE = Path(__file__).absolute().parents[1]
+# Where a Metaflow code package carries the binding: off the import path, so that it shadows nothing.
+SHIPPED_BINDING = "gpucal_flow/_shipped/pynvml.py"
+# With -S and no working directory on the path, the user's files and start-up hooks stay out.
+_BOOT = (
+    "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[1:]; "
+    "from gpucal_flow.monitor.sampler import main; main()"
+)
+_REAP_S = 0.2
+
+
+def binding_path() -> Path | None:
+    """The nvidia-ml-py module that a sampler would use, found without importing it."""
+    if (shipped := _PACKAGE.parent / SHIPPED_BINDING).is_file():
+        return shipped
+    spec = importlib.util.find_spec("pynvml")
+    if spec is None or spec.origin is None:
+        return None
+    origin = Path(spec.origin).absolute()
+    return origin.parent if origin.name == "__init__.py" else origin
+
+
+class Child:
+    """Starts a sampler. `deliver` gets its lines as they come, and then None."""
+
+    def __init__(self, orders: Orders, deliver: Callable[["Child", bytes | None], None]) -> None:
+        self.started_s = self.heard_s = time.monotonic()
+        self._deliver = deliver
+        self._breadcrumb = Breadcrumb.create()
+        shared = () if self._breadcrumb is None else (self._breadcrumb.descriptor,)
+        # We keep the reading end open too: writing to a dead sampler must not raise SIGPIPE in the step.
+        self._input = os.pipe()
+        binding = binding_path()
+        paths = [*([str(binding.parent)] if binding else []), str(_PACKAGE.parent)]
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-c", _BOOT, *reversed(paths)],
+                stdin=self._input[0],
+                stdout=subprocess.PIPE,
+                stderr=None if os.environ.get("GPUCAL_DEBUG") else subprocess.DEVNULL,
+                env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
+                bufsize=0,
+                pass_fds=shared,
+                start_new_session=True,  # Ctrl-C is for the work; we still take the last reading
+            )
+        except BaseException:
+            self._close()
+            raise
+        orders = replace(orders, breadcrumb_fd=shared[0] if shared else None)
+        os.write(self._input[1], json.dumps(to_plain(orders)).encode() + b"\n")
+        threading.Thread(target=self._read, name="gpucal-reader", daemon=True).start()
+
+    def current_call(self) -> Call | None:
+        return self._breadcrumb.call() if self._breadcrumb else None
+
+    def ask_to_stop(self) -> None:
+        os.write(self._input[1], b"\n")
+
+    def end(self) -> int | None:
+        """Returns the exit status, or None for a sampler so deep in the driver that it cannot die yet."""
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_REAP_S)
+        self._close()
+        return self._process.returncode
+
+    def _close(self) -> None:
+        for descriptor in self._input:
+            os.close(descriptor)
+        if self._breadcrumb:
+            self._breadcrumb.close()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        rest = b""
+        with contextlib.suppress(OSError), self._process.stdout as output:
+            while chunk := output.read(65536):
+                self.heard_s = time.monotonic()
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    self._deliver(self, line)
+        self._deliver(self, None)

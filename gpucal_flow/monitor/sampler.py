@@ -1,0 +1,216 @@
+"""The sampler process: it makes every driver call, so that none can hang or end the step.
+
+Four threads, so that nothing waits on anything else: one polls the GPUs, one writes to the monitor,
+one listens for the order to stop, and the main one polls the host and ends with its parent.
+"""
+
+import collections
+import json
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from typing import NoReturn, TypeVar
+
+from gpucal_flow.monitor.breadcrumb import Breadcrumb
+from gpucal_flow.monitor.wire import ANY, CallTimes, Orders, pack
+from gpucal_flow.record.errors import describe
+from gpucal_flow.record.metrics import HOST_METRICS, HOST_S, SLOW_S
+from gpucal_flow.record.model import Driver
+from gpucal_flow.record.plain import from_plain
+from gpucal_flow.record.reading import HOST, Inventory, Message, Reading
+from gpucal_flow.sources.base import Source, Surroundings, Unreadable
+from gpucal_flow.sources.host import HostSource
+
+_T = TypeVar("_T")
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 30.0
+_PARENT_CHECK_S = 1.0
+# About three hours of eight GPUs at 1 Hz. A step that is too busy for longer than that gets a gap.
+_MAX_BACKLOG_BYTES = 32 * 1024 * 1024
+
+
+def main() -> None:
+    if hasattr(os, "fork"):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing driver must not fill the task's disk
+    output = os.dup(1)
+    os.dup2(2, 1)  # whatever a driver prints must not be taken for a message
+    _Sampler(from_plain(Orders, json.loads(sys.stdin.buffer.readline())), output).run()
+
+
+class _Sampler:
+    def __init__(self, orders: Orders, output: int) -> None:
+        self._orders = orders
+        self._outbox = _Outbox(output)
+        self._guard = _Guard(orders)
+        self._host = HostSource(orders.task_pid)
+        self._stopping = threading.Event()
+
+    def run(self) -> NoReturn:
+        self._outbox.send([self._host.describe(), self._read_host()])
+        _start(self._await_stop)
+        gpus = _start(self._poll_gpus)
+        period_s = max(self._orders.interval_s, HOST_S)
+        due_s = self._clock() + period_s
+        while not self._stopping.wait(min(_PARENT_CHECK_S, due_s - self._clock())):
+            self._end_if_orphaned()
+            if self._clock() >= due_s:
+                due_s = _next_due(due_s, period_s, self._clock())
+                self._outbox.send([self._read_host()])
+        self._outbox.send([self._read_host()])
+        self._wait_for(gpus)
+        if self._orders.time_calls:
+            self._outbox.send([self._guard.call_times()])
+        self._wait_for(self._outbox.close())
+        os._exit(0)  # a driver's exit handlers can hang too
+
+    def _clock(self) -> float:
+        return time.monotonic() - self._orders.origin_s
+
+    def _wait_for(self, thread: threading.Thread) -> None:
+        while thread.is_alive():
+            self._end_if_orphaned()
+            thread.join(_PARENT_CHECK_S)
+
+    def _end_if_orphaned(self) -> None:
+        # The end of our input is not enough: the task's forked workers hold the pipe open after it dies.
+        if os.name == "posix" and os.getppid() != self._orders.task_pid:
+            os._exit(0)
+
+    def _await_stop(self) -> None:
+        while sys.stdin.buffer.read(1):
+            self._stopping.set()
+        os._exit(0)
+
+    def _read_host(self) -> Reading:
+        try:
+            return self._host.read(self._clock())
+        except (OSError, ValueError, LookupError) as error:  # sandboxes' /proc files come in odd shapes
+            return Reading(self._clock(), HOST, {}, dict.fromkeys(HOST_METRICS, describe(error)))
+
+    def _poll_gpus(self) -> None:
+        source = self._open()
+        if source is None:
+            return
+        due_s = slow_due_s = self._clock()
+        interval_s = self._orders.interval_s
+        while True:
+            last = self._stopping.is_set()
+            if slow := last or self._clock() >= slow_due_s:
+                slow_due_s = due_s + SLOW_S - interval_s / 2
+            self._send_as_read(source.read(slow))
+            if last:
+                return
+            due_s = _next_due(due_s, interval_s, self._clock())
+            self._stopping.wait(due_s - self._clock())
+
+    def _send_as_read(self, messages: Iterable[Message]) -> None:
+        """One line a poll, unless the driver is so slow that holding readings back would risk them."""
+        batch, since_s = [], self._clock()
+        for message in messages:
+            batch.append(message)
+            if self._clock() - since_s > 1.0:
+                self._outbox.send(batch)
+                batch, since_s = [], self._clock()
+        self._outbox.send(batch)
+
+    def _open(self) -> Source | None:
+        """Try until there are GPUs to read, or the run ends."""
+        try:
+            source = self._source()
+        except ImportError as error:
+            detail = f"nvidia-ml-py could not be imported ({describe(error)})"
+            self._outbox.send([Inventory(Driver("error", problem="no-binding", detail=detail))])
+            return None
+        wait_s, told = _FIRST_RETRY_S, None
+        while True:
+            inventory = source.open()
+            if inventory != told:
+                told = inventory
+                self._outbox.send([inventory])
+                if not inventory.devices:  # it may still have something to say, such as that a GPU is lost
+                    self._outbox.send(source.read(False))
+            if inventory.devices:
+                return source
+            if self._stopping.wait(wait_s):
+                return None
+            wait_s = min(2 * wait_s, _LONGEST_RETRY_S)
+
+    def _source(self) -> Source:
+        if self._orders.simulate:
+            from gpucal_flow.sources.simulated import SimulatedSource
+
+            return SimulatedSource(self._orders.simulate, self._clock)
+        from gpucal_flow.sources.nvml.source import NvmlSource
+
+        around = Surroundings(self._clock, self._guard, lambda: self._host.tree.pids, self._orders.known)
+        return NvmlSource(around)
+
+
+class _Guard:
+    def __init__(self, orders: Orders) -> None:
+        self._breadcrumb = None if orders.breadcrumb_fd is None else Breadcrumb(orders.breadcrumb_fd)
+        self._set_aside = {(entry.call, entry.gpu) for entry in orders.set_aside}
+        self._times: dict[str, list[float]] | None = collections.defaultdict(list) if orders.time_calls else None
+
+    def __call__(self, call: str, gpu: str, function: Callable[[], _T]) -> _T:
+        if self._set_aside and self._set_aside & {(call, gpu), (call, ANY), (ANY, gpu)}:
+            raise Unreadable("set aside, because the call kept hanging or crashing", "set-aside")
+        started_s = time.monotonic()
+        if self._breadcrumb:
+            self._breadcrumb.enter(started_s, call, gpu)
+        try:
+            return function()
+        finally:
+            if self._breadcrumb:
+                self._breadcrumb.leave()
+            if self._times is not None:
+                self._times[call].append(time.monotonic() - started_s)
+
+    def call_times(self) -> CallTimes:
+        return CallTimes({call: sorted(times)[len(times) // 2] for call, times in (self._times or {}).items()})
+
+
+class _Outbox:
+    """Keeps lines for as long as the monitor cannot read, as when the step holds the GIL."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._writer = _start(self._write)
+
+    def send(self, messages: Iterable[Message | CallTimes]) -> None:
+        line = pack(messages)
+        if self._lines.qsize() * len(line) < _MAX_BACKLOG_BYTES:
+            self._lines.put(line)
+
+    def close(self) -> threading.Thread:
+        self._lines.put(b"")
+        return self._writer
+
+    def _write(self) -> None:
+        while line := self._lines.get():
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+
+
+def _next_due(due_s: float, period_s: float, now_s: float) -> float:
+    """Keeps the beat, and skips the beats that a slow call has already missed."""
+    return due_s + period_s * (max(now_s - due_s, 0) // period_s + 1)
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    def run() -> None:
+        try:
+            work()
+        except Exception:  # noqa: BLE001
+            traceback.print_exc()
+            os._exit(70)  # the monitor records this and starts another sampler
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread

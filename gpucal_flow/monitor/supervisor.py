@@ -1,0 +1,215 @@
+"""The monitor: a thread that keeps a sampler running and folds what it sends. It never calls the driver."""
+
+import os
+import queue
+import threading
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from gpucal_flow.monitor.breadcrumb import Call
+from gpucal_flow.monitor.child import Child
+from gpucal_flow.monitor.samples import SampleFile
+from gpucal_flow.monitor.settings import Settings
+from gpucal_flow.monitor.strikes import Strikes
+from gpucal_flow.monitor.wire import ANY, CallTimes, Orders, unpack
+from gpucal_flow.record.errors import describe, warn
+from gpucal_flow.record.metrics import HOST_S
+from gpucal_flow.record.model import Driver, Event, Recording
+from gpucal_flow.record.reading import Inventory, Reading
+from gpucal_flow.record.recorder import FULL, Detail, Recorder
+
+_FIRST_RESTART_S, _LONGEST_RESTART_S = 0.1, 30.0
+_SETTLED_S = 60.0  # a sampler that lived this long starts the back-off afresh
+_CHECK_S = 1.0
+_START_UP_S = 10.0  # allowed for Python to start on a cold or busy machine
+_LAST_READING_S = 0.6  # how long the end of a step waits for its last reading
+_STOP_DEADLINE_S = 5.0  # to fold a backlog, or if the samples file is stuck
+
+
+class Monitor:
+    def __init__(self, settings: Settings, *, time_calls: bool = False) -> None:
+        self._settings = settings
+        self._origin_s = time.monotonic()
+        self._started_at = datetime.now(timezone.utc)
+        self._ended_s: float | None = None
+        self._orders = Orders(
+            os.getpid(), self._origin_s, settings.interval_s, settings.simulate, time_calls=time_calls
+        )
+        self._recorder = Recorder(settings.interval_s)
+        self._changed = threading.Condition()  # also guards the recorder
+        self._inbox: queue.SimpleQueue[tuple[Child | None, bytes | None]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="gpucal-monitor", daemon=True)
+        self._samples = settings.samples_path and SampleFile(
+            settings.samples_path, self._started_at, bool(settings.simulate)
+        )
+        self._child: Child | None = None
+        self._strikes = Strikes()
+        self._restart_wait_s = _FIRST_RESTART_S
+        self._restart_at_s = 0.0
+        self._suspect: object = None
+        self.call_times: dict[str, float] = {}
+
+    def start(self) -> None:
+        """Returns at once. The first sampler starts from here, before the work can hold the GIL."""
+        if self._settings.disabled:
+            self._record(Inventory(Driver("disabled", detail="GPUCAL_DISABLE is set")))
+            return
+        self._spawn()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._drop_child()
+            self._give_up(error)
+
+    def stop(self) -> None:
+        """Take a last reading and end the sampler."""
+        if self._ended_s is None:
+            self._ended_s = self._elapsed_s()
+            self._inbox.put((None, None))
+        if self._thread.is_alive():
+            self._thread.join(_STOP_DEADLINE_S)
+
+    def wait_until_read(self, timeout_s: float, since_s: float = 0.0) -> None:
+        """Wait for a reading of the GPUs taken after `since_s`, or for word that there is none to take."""
+        recorder = self._recorder
+
+        def answered() -> bool:
+            if recorder.devices:
+                return (recorder.last_gpu_reading_s or 0.0) > since_s
+            return recorder.driver.state != "starting"
+
+        with self._changed:
+            self._changed.wait_for(answered, timeout_s)
+
+    def snapshot(self, detail: Detail = FULL) -> Recording:
+        with self._changed:
+            ended_s = self._ended_s and max(self._ended_s, self._recorder.last_gpu_reading_s or 0.0)
+            recording = self._recorder.snapshot(ended_s or self._elapsed_s(), detail)
+        simulated = bool(self._settings.simulate) and not self._settings.disabled
+        return replace(recording, started_at=self._started_at, simulated=simulated, state="running")
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._origin_s
+
+    def _run(self) -> None:
+        try:
+            while self._ended_s is None:
+                restart_in_s = self._restart_at_s - self._elapsed_s()
+                if self._child is None and restart_in_s <= 0:
+                    self._spawn()
+                elif not self._receive(_CHECK_S if self._child else restart_in_s) and self._child:
+                    self._replace_child("exit")
+                elif self._child and self._inbox.empty() and self._is_stuck(self._child):
+                    self._replace_child("hang")
+            self._take_last_reading()
+        except Exception as error:  # noqa: BLE001
+            self._give_up(error)
+        finally:
+            self._drop_child()
+            if self._samples:
+                self._samples.close()
+
+    def _receive(self, timeout_s: float) -> bool:
+        """Fold one line, if one comes. Returns False when the sampler's output has ended."""
+        try:
+            child, line = self._inbox.get(timeout=max(timeout_s, 0))
+        except queue.Empty:
+            return True
+        if child is None or child is not self._child:
+            return True
+        if line is None:
+            return False
+        messages = list(unpack(line))
+        with self._changed:
+            for message in messages:
+                if isinstance(message, CallTimes):
+                    self.call_times = message.seconds
+                else:
+                    self._recorder.add(message)
+            self._changed.notify_all()
+        if self._samples:
+            self._samples.write([message for message in messages if isinstance(message, Reading)])
+        return True
+
+    def _take_last_reading(self) -> None:
+        if (child := self._child) is None:
+            return
+        child.ask_to_stop()
+        deadline_s = time.monotonic() + _LAST_READING_S
+        # Past the deadline, go on only while a backlog is still arriving.
+        while time.monotonic() < max(deadline_s, child.heard_s + 0.05) or not self._inbox.empty():
+            if not self._receive(0.05):
+                return
+
+    def _is_stuck(self, child: Child) -> bool:
+        now_s, timeout_s = time.monotonic(), self._settings.call_timeout_s
+        call = child.current_call()
+        quiet_s = max(self._settings.interval_s, HOST_S) + timeout_s
+        quiet_s += _START_UP_S if child.heard_s == child.started_s else 0
+        suspect: object = None
+        if call and now_s - call.started_s > timeout_s:
+            suspect = call
+        elif now_s - child.heard_s > quiet_s:
+            suspect = child.heard_s
+        # It must look the same twice, with a pause: after a freeze or a held GIL, we are the stale one.
+        stuck = suspect is not None and suspect == self._suspect
+        self._suspect = suspect
+        if suspect is not None and not stuck:
+            time.sleep(0.05)
+        return stuck
+
+    def _spawn(self) -> None:
+        known = {uuid: device.label for uuid, device in self._recorder.devices.items()}
+        orders = replace(self._orders, known=known, set_aside=self._strikes.set_aside)
+        try:
+            self._child = Child(orders, lambda child, line: self._inbox.put((child, line)))
+        except Exception as error:  # noqa: BLE001
+            self._note_outage("sampler-exit", f"the sampler could not start ({describe(error)})", None)
+
+    def _drop_child(self) -> int | None:
+        child, self._child = self._child, None
+        return child.end() if child else None
+
+    def _replace_child(self, why: str) -> None:
+        assert self._child is not None
+        call, lived_s = self._child.current_call(), time.monotonic() - self._child.started_s
+        status = self._drop_child()
+        if lived_s > _SETTLED_S:
+            self._restart_wait_s = _FIRST_RESTART_S
+        if why == "hang" and call:
+            kind, what = "driver-hang", f"the {call.name} call took over {self._settings.call_timeout_s:g} s"
+        elif why == "hang":
+            kind, what = "sampler-exit", "the sampler stopped answering"
+        else:
+            how = f"signal {-status}" if status and status < 0 else f"exit status {status}"
+            kind = "driver-crash" if call else "sampler-exit"
+            what = f"the {call.name} call ended the sampler with {how}" if call else f"the sampler ended with {how}"
+        self._note_outage(kind, what, call)
+
+    def _note_outage(self, kind: str, detail: str, call: Call | None) -> None:
+        now_s = self._elapsed_s()
+        uuid = next((d.uuid for d in self._recorder.devices.values() if call and d.label == call.gpu), None)
+        if call and (verdict := self._strikes.add(now_s, call.name, call.gpu)):
+            what = "every call" if verdict.call == ANY else f"the {verdict.call} call"
+            self._record(Event(now_s, "set-aside", f"{what} was set aside", None if verdict.gpu == ANY else uuid))
+            self._restart_wait_s = _FIRST_RESTART_S
+        self._restart_at_s = now_s + self._restart_wait_s
+        self._restart_wait_s = min(2 * self._restart_wait_s, _LONGEST_RESTART_S)
+        began_s = call.started_s - self._origin_s if call else now_s
+        self._record(Event(began_s, kind, detail, uuid, end_s=round(self._restart_at_s, 3)))
+        if not call or call.name in ("init", "count"):  # any other call will be set aside, and then we read
+            self._record(Inventory(Driver("error", problem=kind, detail=detail)))
+        with self._changed:
+            self._recorder.interrupt()
+
+    def _give_up(self, error: Exception) -> None:
+        detail = f"the monitor stopped ({describe(error)})"
+        warn(f"{detail}; the work goes on")
+        self._record(Event(self._elapsed_s(), "monitor-error", detail))
+        self._record(Inventory(Driver("error", problem="monitor-error", detail=detail)))
+
+    def _record(self, message: Event | Inventory) -> None:
+        with self._changed:
+            self._recorder.add(message)
+            self._changed.notify_all()

@@ -1,0 +1,60 @@
+"""What passes between the monitor and the sampler: one JSON line each way per message."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from gpucal_flow.record.model import Event, Host
+from gpucal_flow.record.plain import from_plain, to_plain
+from gpucal_flow.record.reading import Inventory, Message, Reading, Topology
+
+ANY = "*"
+
+
+@dataclass(frozen=True)
+class SetAside:
+    """A call that the sampler must not make. `call` or `gpu` may be ANY."""
+
+    call: str
+    gpu: str
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The sampler's first line of input. Any further input, or its end, means stop."""
+
+    task_pid: int
+    origin_s: float
+    """The run's start on the monotonic clock, which all processes share."""
+    interval_s: float
+    simulate: str | None = None
+    breadcrumb_fd: int | None = None
+    known: dict[str, str] = field(default_factory=dict)
+    set_aside: list[SetAside] = field(default_factory=list)
+    time_calls: bool = False
+
+
+@dataclass(frozen=True)
+class CallTimes:
+    """The median wall time of each driver call, in seconds; sent last, and only on request."""
+
+    seconds: dict[str, float]
+
+
+_KINDS: dict[str, type[Message | CallTimes]] = {
+    kind.__name__: kind for kind in (Inventory, Topology, Host, Event, CallTimes)
+}
+
+
+def pack(messages: Iterable[Message | CallTimes]) -> bytes:
+    items = [m if isinstance(m, Reading) else {type(m).__name__: to_plain(m)} for m in messages]
+    return json.dumps(items, separators=(",", ":")).encode() + b"\n"
+
+
+def unpack(line: bytes) -> Iterator[Message | CallTimes]:
+    for item in json.loads(line):
+        if isinstance(item, list):
+            yield Reading(*item)
+        else:
+            ((name, fields),) = item.items()
+            yield from_plain(_KINDS[name], fields)

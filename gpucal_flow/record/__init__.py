@@ -1,0 +1,1 @@
+"""What a profile is: plain data, how it is accumulated, and how it is stored."""

@@ -1,0 +1,55 @@
+"""A Finding: one verdict, with its evidence, whose fault it is and what to do."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpucal_flow.record.errors import describe
+from gpucal_flow.record.model import Recording
+
+Status = Literal["pass", "info", "skipped", "unknown", "warn", "fail"]
+Blame = Literal["code", "environment", "hardware"]
+
+_GRAVEST_FIRST: tuple[Status, ...] = ("fail", "warn", "unknown", "info", "skipped", "pass")
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    status: Status
+    title: str = ""
+    message: str = ""
+    action: str | None = None
+    blame: Blame | None = None
+    subject: str | None = None
+    """A GPU's UUID or a host's name."""
+    evidence: dict[str, float | str | None] = field(default_factory=dict)
+    topic: str = "health"
+    """The question that it answers: "health" or "usage"."""
+    optional: bool = False
+    """An `unknown` that nobody asked about: listed as not checked, and left out of the status."""
+
+
+Rule = Callable[[Recording], Iterable[Finding]]
+
+
+def apply_rules(rules: Iterable[Rule], recording: Recording) -> list[Finding]:
+    """A rule that raises becomes `unknown`, and the others still run."""
+    findings: list[Finding] = []
+    for rule in rules:
+        try:
+            findings.extend(rule(recording))
+        except Exception as error:  # noqa: BLE001
+            name = rule.__name__.replace("_", "-")
+            findings.append(Finding(name, "unknown", f"The {name} rule could not run", describe(error)))
+    return findings
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.status))
+
+
+def overall_status(findings: Iterable[Finding]) -> Status:
+    """The worst of pass < unknown < warn < fail. With no verdict at all, it is unknown."""
+    present = {finding.status for finding in findings if not finding.optional}
+    return next((s for s in _GRAVEST_FIRST if s in present and s not in ("info", "skipped")), "unknown")

@@ -1,0 +1,145 @@
+"""A Recording: everything that was read during one run. Field names are the stored keys."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from gpucal_flow.record.criteria import Criteria
+from gpucal_flow.record.series import Series, Summary
+
+State = Literal["running", "finished", "failed", "interrupted"]
+DriverState = Literal["starting", "ready", "absent", "error", "disabled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """Readings by metric key. A metric is in `summary`, or in `gaps` with the reason."""
+
+    summary: dict[str, Summary] = field(default_factory=dict)
+    series: dict[str, Series] = field(default_factory=dict)
+    gaps: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Counter:
+    start: int
+    change: int
+
+
+@dataclass(frozen=True)
+class Throttle:
+    total_s: float
+    longest_s: float
+    """From the first to the last of an unbroken run of readings: one sighting is 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device(Measured):
+    """A GPU, or a MIG slice of one."""
+
+    uuid: str
+    name: str | None = None
+    vendor: str | None = None
+    index: int | None = None
+    mig_index: int | None = None
+    mig_parent_uuid: str | None = None
+    pci_bus_id: str | None = None
+    compute_capability: str | None = None
+    memory_total_mib: int | None = None
+    memory_reserved_mib: int | None = None
+    assigned: bool = False
+    """A visibility variable gave this GPU to the task."""
+    energy_j: float | None = None
+    energy_method: str | None = None
+    counters: dict[str, Counter] = field(default_factory=dict)
+    throttle: dict[str, Throttle] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.uuid[:12] if self.index is None else device_label(self.index, self.mig_index)
+
+    @property
+    def memory_usable_mib(self) -> int | None:
+        """What a program could allocate on an empty card."""
+        if not self.memory_total_mib:
+            return None
+        return self.memory_total_mib - (self.memory_reserved_mib or 0)
+
+
+def device_label(index: int, mig_index: int | None = None) -> str:
+    return f"GPU {index}" if mig_index is None else f"GPU {index} MIG {mig_index}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host(Measured):
+    name: str | None = None
+    platform: str | None = None
+    cpu_limit_cores: float | None = None
+    memory_limit_mib: int | None = None
+    shm_total_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Driver:
+    state: DriverState = "starting"
+    version: str | None = None
+    cuda_version: str | None = None
+    problem: str | None = None
+    """Why it is not ready, as a key that rules can act on."""
+    detail: str | None = None
+    """The same, in words."""
+    gpu_count: int | None = None
+    """GPUs on the node, the task's or not."""
+    visibility: str | None = None
+    """The variable that chose among them, as NAME=value."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Event:
+    t_s: float
+    kind: str
+    detail: str = ""
+    subject: str | None = None
+    code: int | None = None
+    end_s: float | None = None
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Context:
+    """Who the task is, and what it asked for."""
+
+    orchestrator: str | None = None
+    task: str | None = None
+    attempt: int | None = None
+    requested_gpus: int | None = None
+    artifact: str | None = None
+    """Where the full profile is kept: a Metaflow artifact's name, or a URL."""
+    samples_path: str | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    simulated: bool = False
+    state: State = "finished"
+    error: str | None = None
+    """How the work failed, if it did."""
+    started_at: datetime | None = None
+    duration_s: float = 0.0
+    interval_s: float | None = None
+    context: Context = field(default_factory=Context)
+    criteria: Criteria = field(default_factory=Criteria)
+    software: dict[str, str] = field(default_factory=dict)
+    driver: Driver = field(default_factory=Driver)
+    devices: list[Device] = field(default_factory=list)
+    topology: list[list[str | None]] = field(default_factory=list)
+    """The link between each pair of `devices`, named as `nvidia-smi topo -m` names it."""
+    host: Host = field(default_factory=Host)
+    events: list[Event] = field(default_factory=list)
+
+    def events_of(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
+
+    def label_of(self, uuid: str | None) -> str | None:
+        return next((device.label for device in self.devices if device.uuid == uuid), None)

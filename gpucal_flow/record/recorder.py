@@ -1,0 +1,180 @@
+"""Folds a source's messages into a Recording. It has no clock, so a simulated week takes seconds."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from gpucal_flow.record.metrics import (
+    GPU_METRICS,
+    GPU_TALLIES,
+    HARDWARE_SLOWDOWNS,
+    HOST_METRICS,
+    METRICS,
+    SLOW_S,
+)
+from gpucal_flow.record.model import Device, Driver, Event, Host, Measured, Recording
+from gpucal_flow.record.reading import HOST, Inventory, Message, Reading, Topology
+from gpucal_flow.record.series import MAX_BUCKETS, History
+from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
+
+_M = TypeVar("_M", bound=Measured)
+_MARKED_THROTTLES = (*HARDWARE_SLOWDOWNS, "software_thermal")
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How much history a snapshot holds. Statistics are always whole."""
+
+    points: int = MAX_BUCKETS
+    metrics: Collection[str] = frozenset(METRICS)
+
+
+FULL = Detail()
+
+
+class Recorder:
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._events = EventLog()
+        self._ledgers = {HOST: _Ledger(interval_s, self._events)}
+        self._host = Host()
+        self._links: dict[str, dict[str, str]] = {}
+        self.driver = Driver()
+        self.devices: dict[str, Device] = {}
+        self.last_gpu_reading_s: float | None = None
+
+    def add(self, message: Message) -> None:
+        match message:
+            case Reading(subject=subject):
+                self._ledgers[subject].add(message)
+                if subject != HOST:
+                    self.last_gpu_reading_s = message.t_s
+            case Inventory():
+                self._take_inventory(message)
+            case Topology():
+                self._links = message.links
+            case Host():
+                self._host = message
+            case Event():
+                self._events.add(message)
+
+    def interrupt(self) -> None:
+        """Say that readings have stopped for a while."""
+        for ledger in self._ledgers.values():
+            for history in ledger.histories.values():
+                history.interrupt()
+
+    def snapshot(self, duration_s: float, detail: Detail = FULL) -> Recording:
+        devices = [self._ledgers[uuid].device(gpu, duration_s, detail) for uuid, gpu in self.devices.items()]
+        topology = [[self._links.get(a, {}).get(b) for b in self.devices] for a in self.devices]
+        return Recording(
+            duration_s=round(duration_s, 3),
+            interval_s=self._interval_s,
+            driver=self.driver,
+            devices=devices,
+            topology=topology if self._links else [],
+            host=self._ledgers[HOST].measured(self._host, HOST_METRICS, duration_s, detail),
+            events=self._events.events(),
+        )
+
+    def _take_inventory(self, inventory: Inventory) -> None:
+        # What a replaced sampler finds adds to what is known; a GPU is never forgotten.
+        if not self.devices:
+            self.driver = inventory.driver
+        for device in inventory.devices:
+            if device.uuid not in self.devices:
+                self.devices[device.uuid] = device
+                self._ledgers[device.uuid] = _Ledger(self._interval_s, self._events)
+
+
+class _Ledger:
+    """Everything read from one GPU, or from the host."""
+
+    def __init__(self, interval_s: float, events: EventLog) -> None:
+        self._interval_s = interval_s
+        self._events = events
+        self.histories: dict[str, History] = {}
+        self._tallied: set[str] = set()
+        self._gaps: dict[str, str] = {}
+        self._counters: dict[str, CounterTally] = {}
+        self._energy = EnergyTally(max(interval_s, SLOW_S))
+        self._throttle = ThrottleTally(interval_s)
+
+    def add(self, reading: Reading) -> None:
+        t_s, histories, gaps = reading.t_s, self.histories, self._gaps
+        for key, raw in reading.values.items():
+            value, low, high = (raw, raw, raw) if isinstance(raw, (int, float)) else raw
+            metric = METRICS[key]
+            if not 0 <= low <= high <= metric.highest:  # NaN fails this too
+                self._miss(reading, key, "the value was implausible")
+                continue
+            if key in gaps:
+                del gaps[key]
+            if key in GPU_TALLIES:
+                self._tally(reading, key, value)
+                continue
+            if key not in histories:
+                histories[key] = History(self._interval_s, max(self._interval_s, metric.every_s), metric.digits)
+            histories[key].add(t_s, value, low, high)
+        for key, reason in reading.gaps.items():
+            self._miss(reading, key, reason)
+
+    def measured(self, subject: _M, expected: Iterable[str], duration_s: float, detail: Detail) -> _M:
+        read = self.histories.keys() | self._tallied
+        return replace(
+            subject,
+            summary={key: history.summary() for key, history in self.histories.items()},
+            series={
+                key: history.series(duration_s, detail.points)
+                for key, history in self.histories.items()
+                if key in detail.metrics
+            },
+            gaps={key: self._gaps.get(key, "no reading was taken") for key in expected if key not in read},
+        )
+
+    def device(self, device: Device, duration_s: float, detail: Detail) -> Device:
+        device = self.measured(device, GPU_METRICS | GPU_TALLIES, duration_s, detail)
+        energy_j, method = self._energy.total(device.summary.get("power_w"))
+        return replace(
+            device,
+            energy_j=energy_j,
+            energy_method=method,
+            counters={key: counter.total() for key, counter in self._counters.items()},
+            throttle=dict(self._throttle.totals),
+        )
+
+    def _miss(self, reading: Reading, key: str, reason: str) -> None:
+        if key not in self._gaps and (key in self.histories or key in self._tallied):
+            subject = None if reading.subject == HOST else reading.subject
+            self._events.add(Event(reading.t_s, "gap", f"readings missed: {reason}", subject))
+        if key in self.histories:
+            self.histories[key].interrupt()
+        self._gaps[key] = reason
+
+    def _tally(self, reading: Reading, key: str, value: float) -> None:
+        self._tallied.add(key)
+        if key == "energy_j":
+            self._energy.add(reading.t_s, value)
+        elif key == "throttle_reasons":
+            for reason in self._throttle.add(reading.t_s, int(value)):
+                if reason in _MARKED_THROTTLES:
+                    self._events.add(Event(reading.t_s, "throttle", reason.replace("_", " "), reading.subject))
+        elif key in self._counters:
+            if self._counters[key].add(value):
+                self._events.add(Event(reading.t_s, "ecc", f"{METRICS[key].label} rose", reading.subject))
+        elif key != "xid_events":
+            self._counters[key] = CounterTally(value)
+
+
+def coarsened(recording: Recording, detail: Detail) -> Recording:
+    """The same run with less history."""
+
+    def thin(subject: _M) -> _M:
+        series = {
+            key: one.coarsened(recording.duration_s, detail.points, METRICS[key].digits)
+            for key, one in subject.series.items()
+            if key in detail.metrics
+        }
+        return replace(subject, series=series)
+
+    return replace(recording, devices=[thin(d) for d in recording.devices], host=thin(recording.host))

@@ -1,0 +1,102 @@
+"""Accumulators for what is stored as a total: counters, energy, throttling and events."""
+
+from dataclasses import replace
+
+from gpucal_flow.record.metrics import GPU_METRICS, THROTTLE_REASONS
+from gpucal_flow.record.model import Counter, Event, Throttle
+from gpucal_flow.record.series import Summary
+
+_EVENTS_OF_A_KIND = 8
+_MAX_EVENTS = 200
+# Verdicts rest on these, so a flood of lesser events must not crowd them out.
+_ALWAYS_KEPT = ("xid", "device-lost", "set-aside")
+
+
+class CounterTally:
+    """The growth of a driver's counter, which starts again from zero when the driver reloads."""
+
+    def __init__(self, first: float) -> None:
+        self._start = self._previous = first
+        self._change = 0.0
+
+    def add(self, value: float) -> float:
+        """Returns the growth since the reading before."""
+        growth = max(value - self._previous, 0)
+        self._change += growth
+        self._previous = value
+        return growth
+
+    def total(self) -> Counter:
+        return Counter(int(self._start), int(self._change))
+
+
+class EnergyTally:
+    """Joules by the driver's counter, or by integrating power. Never a mix: the two can disagree."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._previous: tuple[float, float] | None = None
+        self._joules = 0.0
+        self._covered_s = 0.0
+
+    def add(self, t_s: float, joules: float) -> None:
+        if self._previous:
+            span_s, growth = t_s - self._previous[0], joules - self._previous[1]
+            if 0 <= growth <= GPU_METRICS["power_w"].highest * max(span_s, 1.0):  # neither a reset nor nonsense
+                self._joules += growth
+                self._covered_s += span_s
+        self._previous = (t_s, joules)
+
+    def total(self, power: Summary | None) -> tuple[float, str] | tuple[None, None]:
+        power_s = (power.covered_s or 0.0) if power else 0.0
+        kept_up = self._covered_s + 2 * self._period_s >= 0.9 * power_s
+        if self._joules > 0 and kept_up:
+            return round(self._joules, 1), "counter"
+        if power and (joules := round(power.mean * power_s, 1)) > 0:
+            return joules, "integrated power"
+        return None, None
+
+
+class ThrottleTally:
+    """How long each reason held the clocks down."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._previous_s = 0.0
+        self._since_s: dict[str, float] = {}
+        self.totals: dict[str, Throttle] = {}
+
+    def add(self, t_s: float, bits: int) -> list[str]:
+        """Returns the reasons that have just begun."""
+        span_s, self._previous_s = t_s - self._previous_s, t_s
+        if span_s > 2 * self._period_s + 1.0:
+            span_s, self._since_s = self._period_s, {}
+        active = [reason for reason, bit in THROTTLE_REASONS.items() if bits & bit] if bits > 1 else []
+        begun = [reason for reason in active if reason not in self._since_s]
+        self._since_s = {reason: self._since_s.get(reason, t_s) for reason in active}
+        for reason, since_s in self._since_s.items():
+            before = self.totals.get(reason, Throttle(0.0, 0.0))
+            longest_s = max(before.longest_s, t_s - since_s)
+            self.totals[reason] = Throttle(round(before.total_s + span_s, 3), round(longest_s, 3))
+        return begun
+
+
+class EventLog:
+    """The first few of each kind of event, and a count of the rest."""
+
+    def __init__(self) -> None:
+        self._alike: dict[tuple[object, ...], list[Event]] = {}
+        self._size = 0
+
+    def add(self, event: Event) -> None:
+        key = (event.kind, event.subject, event.code, event.detail)
+        alike = self._alike.get(key, [])
+        has_room = self._size < _MAX_EVENTS or (event.kind in _ALWAYS_KEPT and not alike)
+        if has_room and len(alike) < _EVENTS_OF_A_KIND:
+            self._alike[key] = [*alike, replace(event, t_s=round(event.t_s, 3))]
+            self._size += 1
+        elif alike:
+            alike[-1] = replace(alike[-1], count=alike[-1].count + event.count)
+
+    def events(self) -> list[Event]:
+        return sorted((event for alike in self._alike.values() for event in alike), key=lambda e: e.t_s)

@@ -1,0 +1,48 @@
+"""Figures and lists as people say them."""
+
+import itertools
+from collections.abc import Sequence
+
+from gpucal_flow.record.model import Device
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    if minutes < 120:
+        return f"{minutes} min"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def gib(mib: float) -> str:
+    """The number alone, so that two can share a unit."""
+    return f"{mib / 1024:.1f}"
+
+
+def energy(joules: float) -> str:
+    watt_hours = joules / 3600
+    if watt_hours >= 1000:
+        return f"{watt_hours / 1000:,.1f} kWh"
+    return f"{watt_hours:.1f} Wh" if watt_hours >= 0.1 else f"{joules:,.0f} J"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def gpu_list(devices: Sequence[Device]) -> str:
+    """Such as "GPU 3" or "GPUs 0-2, 7"."""
+    indices = sorted(d.index for d in devices if d.index is not None and d.mig_index is None)
+    if len(devices) == 1 or len(indices) < len(devices):
+        return ", ".join(device.label for device in devices)
+    runs = [[i for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])]
+    return "GPUs " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor or forge a log line."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)

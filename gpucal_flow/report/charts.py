@@ -1,0 +1,71 @@
+"""Which charts a recording gets, and which events are marked on them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from gpucal_flow.record.metrics import METRICS
+from gpucal_flow.record.model import Measured, Recording
+from gpucal_flow.report.view import Chart, Limit, Mark
+
+_PER_GIB = 1 / 1024
+_MAX_MARKS = 40
+
+_LEAD = (
+    Chart("Utilisation", "%", "gpu", ["utilization_pct"], top=100),
+    Chart("Memory", "GiB", "gpu", ["memory_used_mib"], scale=_PER_GIB),
+)
+_OTHERS = (
+    Chart("Power", "W", "gpu", ["power_w"]),
+    Chart("Temperature", "°C", "gpu", ["temperature_c"]),
+    Chart("SM clock", "MHz", "gpu", ["sm_clock_mhz"]),
+    Chart("SM activity", "%", "gpu", ["sm_activity_pct"], top=100),
+    Chart("Tensor core activity", "%", "gpu", ["tensor_activity_pct"], top=100),
+    Chart("Memory bandwidth used", "%", "gpu", ["dram_activity_pct"], top=100),
+    Chart("PCIe to the GPU", "GiB/s", "gpu", ["pcie_rx_mib_s"], scale=_PER_GIB),
+    Chart("NVLink sent", "GiB/s", "gpu", ["nvlink_tx_mib_s"], scale=_PER_GIB),
+    Chart("Host CPU", "cores", "host", ["cpu_cores"]),
+    Chart("Host memory", "GiB", "host", ["memory_mib", "cgroup_memory_mib", "shm_used_mib"], scale=_PER_GIB),
+    Chart("CPU throttled", "%", "host", ["cpu_throttled_pct"], top=100),
+    Chart("Disk and network", "MiB/s", "host", [key for key in METRICS if key.startswith(("disk", "network"))]),
+)
+
+CHARTED = frozenset(key for chart in (*_LEAD, *_OTHERS) for key in chart.metrics)
+ESSENTIAL = frozenset(("utilization_pct", "memory_used_mib", "power_w", "temperature_c", "cpu_cores", "memory_mib"))
+
+
+def choose(recording: Recording) -> tuple[list[Chart], list[Chart]]:
+    """The charts of the first screen, and the rest. One with nothing to draw is left out."""
+    return _drawable(_LEAD, recording), _drawable(_OTHERS, recording)
+
+
+def marks(recording: Recording) -> list[Mark]:
+    # A gap shows as a gap, so under pressure its mark is the first to go.
+    events = sorted(recording.events, key=lambda event: event.kind == "gap")[:_MAX_MARKS]
+    texts = (": ".join(filter(None, (recording.label_of(e.subject), e.detail))) for e in events)
+    return [Mark(event.t_s, event.end_s, text) for event, text in zip(events, texts, strict=True)]
+
+
+def _drawable(charts: Iterable[Chart], recording: Recording) -> list[Chart]:
+    chosen = []
+    for chart in charts:
+        subjects: Iterable[Measured] = recording.devices if chart.scope == "gpu" else [recording.host]
+        if keys := [key for key in chart.metrics if any(key in subject.series for subject in subjects)]:
+            names = [METRICS[key].label for key in keys] if chart.scope == "host" else []
+            chosen.append(replace(chart, metrics=keys, names=names, limit=_limit(chart.metrics[0], recording)))
+    return chosen
+
+
+def _limit(key: str, recording: Recording) -> Limit | None:
+    devices, host = recording.devices, recording.host
+    limits: dict[str, tuple[str, list[float | None]]] = {
+        "memory_used_mib": ("capacity", [device.memory_total_mib for device in devices]),
+        "power_w": (
+            "limit",
+            [d.summary["power_limit_w"].max for d in devices if "power_limit_w" in d.summary],
+        ),
+        "cpu_cores": ("available", [host.cpu_limit_cores]),
+        "memory_mib": ("limit", [host.memory_limit_mib]),
+    }
+    label, values = limits.get(key, ("", []))
+    known = {value for value in values if value}
+    return Limit(max(known), label if len(known) == 1 else f"largest {label}") if known else None

@@ -1,0 +1,66 @@
+"""A Report as a still matplotlib figure, for notebooks and for PNG or PDF files."""
+
+import math
+import textwrap
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gpucal_flow.record.model import Recording
+from gpucal_flow.record.series import Series
+from gpucal_flow.record.wording import printable
+from gpucal_flow.report.text import summary_lines
+from gpucal_flow.report.view import Chart, Report
+
+# The page's light palette, after Okabe and Ito.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a68d8", "#6b7280")
+_TIME_UNITS = ((7200, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
+_WIDTH_IN, _ROW_IN, _LINE_IN = 12.0, 2.1, 0.2
+
+
+def draw_figure(recording: Recording, report: Report) -> Figure:
+    """Made without pyplot, so that it needs no display and touches none of the user's state."""
+    charts = [*report.lead_charts, *report.charts]
+    lines = [part for _, line in summary_lines(report) for part in textwrap.wrap(line, 150)]
+    rows = math.ceil(len(charts) / 2)
+    figure = Figure(figsize=(_WIDTH_IN, rows * _ROW_IN + len(lines) * _LINE_IN + 0.5), layout="constrained")
+    # parse_math=False: a "$" in a name is text.
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=10, parse_math=False)
+    seconds, unit = next((size, name) for least, size, name in _TIME_UNITS if recording.duration_s >= least)
+    for position, chart in enumerate(charts):
+        axes = figure.add_subplot(rows, 2, position + 1)
+        _draw_chart(axes, chart, recording, seconds)
+        for mark in report.marks:
+            axes.axvline(mark.t_s / seconds, color="#b42318", linewidth=0.8, linestyle=":")
+        if position == 0 or len(chart.names) > 1:
+            for text in axes.legend(fontsize=7, ncols=4, framealpha=0.7).get_texts():
+                text.set_parse_math(False)
+        if position >= len(charts) - 2:
+            axes.set_xlabel(unit)
+    return figure
+
+
+def _draw_chart(axes: Axes, chart: Chart, recording: Recording, seconds: int) -> None:
+    lines: list[tuple[str, Series | None]]
+    if chart.scope == "gpu":
+        lines = [(device.label, device.series.get(chart.metrics[0])) for device in recording.devices]
+    else:
+        lines = [(name, recording.host.series[key]) for name, key in zip(chart.names, chart.metrics, strict=True)]
+    for index, (name, series) in enumerate(lines):
+        if series is None:
+            continue
+        times = [min((i + 0.5) * series.step_s, recording.duration_s) / seconds for i in range(len(series.mean))]
+        low, mean, high = (
+            [math.nan if value is None else value * chart.scale for value in values]
+            for values in (series.min, series.mean, series.max)
+        )
+        colour = _COLOURS[index % len(_COLOURS)]
+        axes.fill_between(times, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.plot(times, mean, "." if len(mean) == 1 else "-", color=colour, linewidth=1.2, label=printable(name))
+    if chart.limit:
+        axes.axhline(chart.limit.value * chart.scale, color="#6b7280", linewidth=0.8, linestyle="--")
+    axes.set_title(f"{chart.title} ({chart.unit})", loc="left", fontsize=10)
+    axes.set_xlim(0, max(recording.duration_s, 0.1) / seconds)
+    axes.set_ylim(0, chart.top and chart.top * 1.03)
+    axes.grid(axis="y", linewidth=0.4, alpha=0.5)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,61 @@
+"""What a page draws: a stored profile with less history, plus its Report under the key "report"."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from gpucal_flow.record.codec import Document, encode
+from gpucal_flow.record.findings import Finding, ranked
+from gpucal_flow.record.model import Measured, Recording
+from gpucal_flow.record.plain import to_plain
+from gpucal_flow.record.recorder import Detail, coarsened
+from gpucal_flow.report.build import build_report
+from gpucal_flow.report.charts import CHARTED, ESSENTIAL
+
+_M = TypeVar("_M", bound=Measured)
+
+FILE = Detail(metrics=CHARTED)
+CARD = Detail(256, CHARTED)
+XCOM = Detail(128, CHARTED)
+# Airflow warns above 65,535 bytes. This is under 64 KB however a KB is counted.
+XCOM_BYTES = 63_000
+_SMALLER = (Detail(64, CHARTED), *(Detail(points, ESSENTIAL) for points in (128, 64, 32, 16)), Detail(1, ()))
+_FEW = 20
+
+
+def payload(recording: Recording, findings: Sequence[Finding], detail: Detail) -> Document:
+    recording = coarsened(recording, detail)
+    return {**encode(recording, findings), "report": to_plain(build_report(recording, findings))}
+
+
+def xcom_payload(recording: Recording, findings: Sequence[Finding]) -> Document:
+    """The most detailed payload that fits in an XCom value, as Airflow would serialise it."""
+    for candidate in _ever_smaller(coarsened(recording, XCOM), findings):
+        if len(json.dumps(candidate)) <= XCOM_BYTES:
+            break
+    return candidate
+
+
+def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator[Document]:
+    yield payload(recording, findings, XCOM)
+    for detail in _SMALLER[:-1]:
+        yield payload(recording, findings, detail)
+    # Dozens of MIG slices, or a storm of events: the verdict stays, and the particulars go.
+    findings = ranked(findings)[: 2 * _FEW]
+    lean = replace(recording, devices=[_essentials(d) for d in recording.devices], events=recording.events[:_FEW])
+    lean = replace(lean, topology=[])
+    for detail in _SMALLER[-3:]:
+        yield (smallest := payload(lean, findings, detail))
+    report = {**smallest["report"], "folded": []}
+    devices = smallest["devices"]
+    while devices:
+        yield {**smallest, "report": report, "devices": devices}
+        devices = devices[: len(devices) // 2]
+        note = f"only {len(devices)} of {len(recording.devices)} GPUs fit in this summary"
+        report = {**report, "facts": [*smallest["report"]["facts"], note]}
+
+
+def _essentials(subject: _M) -> _M:
+    summary = {key: value for key, value in subject.summary.items() if key in ESSENTIAL}
+    return replace(subject, summary=summary, gaps={k: why for k, why in subject.gaps.items() if k in ESSENTIAL})

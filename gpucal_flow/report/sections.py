@@ -1,0 +1,134 @@
+"""The per-GPU table, and the details that are folded away under it."""
+
+from collections.abc import Callable, Sequence
+
+from gpucal_flow.record import wording
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.metrics import METRICS
+from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.series import Summary
+from gpucal_flow.report.view import Section
+
+_DASH = "\N{EN DASH}"
+_MAX_EVENT_ROWS = 40
+LINK_NAMES = {
+    "X": "Self",
+    "NV#": "A bonded set of # NVLinks",
+    "PIX": "At most one PCIe bridge",
+    "PXB": "Several PCIe bridges",
+    "PHB": "A PCIe host bridge",
+    "NODE": "Between host bridges in one NUMA node",
+    "SYS": "Between NUMA nodes",
+}
+
+
+def _statistic(key: str, say: Callable[[Summary], str]) -> Callable[[Device], str | None]:
+    return lambda device: say(device.summary[key]) if key in device.summary else None
+
+
+def _throttling(device: Device) -> str | None:
+    if "throttle_reasons" in device.gaps:
+        return None
+    spells = (f"{why.replace('_', ' ')} {wording.duration(t.total_s)}" for why, t in device.throttle.items())
+    return ", ".join(spells) or "no"
+
+
+_GPU_COLUMNS: dict[str, Callable[[Device], str | None]] = {
+    "GPU": lambda device: device.label,
+    "Busy": _statistic("utilization_pct", lambda s: f"{s.mean:.0f}%"),
+    "Busy p95": _statistic("utilization_pct", lambda s: f"{s.p95:.0f}%"),
+    "SMs": _statistic("sm_activity_pct", lambda s: f"{s.mean:.0f}%"),
+    "Tensor": _statistic("tensor_activity_pct", lambda s: f"{s.mean:.0f}%"),
+    "Peak memory": _statistic("memory_used_mib", lambda s: f"{wording.gib(s.max)} GiB"),
+    "Task's share": _statistic("task_memory_mib", lambda s: f"{wording.gib(s.max)} GiB"),
+    "Power": _statistic("power_w", lambda s: f"{s.mean:.0f} W"),
+    "Hottest": _statistic("temperature_c", lambda s: f"{s.max:.0f} °C"),
+    "Energy": lambda device: None if device.energy_j is None else wording.energy(device.energy_j),
+    "Throttled": _throttling,
+}
+
+
+def gpu_table(recording: Recording) -> Section:
+    cells = {name: [say(device) for device in recording.devices] for name, say in _GPU_COLUMNS.items()}
+    cells = {name: column for name, column in cells.items() if any(column)}
+    rows = [[cell or _DASH for cell in row] for row in zip(*cells.values(), strict=True)]
+    return Section("GPUs", list(cells), rows)
+
+
+def folded(recording: Recording, findings: Sequence[Finding]) -> list[Section]:
+    passed = [[finding.title, finding.message] for finding in findings if finding.status == "pass"]
+    unchecked = [[f.title, f.message] for f in findings if f.optional or f.status == "skipped"]
+    sections = [
+        Section("Drivers and devices", rows=set_up_rows(recording)),
+        _interconnect(recording),
+        Section("Events", ["When", "Where", "What"], _events(recording)),
+        Section("Checks that passed", rows=passed),
+        Section("Not checked", rows=unchecked),
+        Section("What could not be read", ["Reading", "Where", "Why"], unread_rows(recording)),
+        Section("Load this profile", code=_loading_code(recording)),
+    ]
+    return [section for section in sections if section.rows or section.code]
+
+
+def unread_rows(recording: Recording) -> list[list[str]]:
+    """[readings, where, why], with the readings that share a reason and a place on one row."""
+    where: dict[tuple[str, str], list[Device]] = {}
+    for device in recording.devices:
+        for gap in device.gaps.items():
+            where.setdefault(gap, []).append(device)
+    places = [(key, wording.gpu_list(devices), why) for (key, why), devices in where.items()]
+    rows: dict[tuple[str, str], list[str]] = {}
+    for key, place, why in [*places, *((key, "host", why) for key, why in recording.host.gaps.items())]:
+        rows.setdefault((place, why), []).append(METRICS[key].label if key in METRICS else key)
+    return [[", ".join(labels), place, why] for (place, why), labels in rows.items()]
+
+
+def set_up_rows(recording: Recording) -> list[list[str]]:
+    driver, host = recording.driver, recording.host
+    rows = [
+        ("Driver", driver.version),
+        ("CUDA (driver)", driver.cuda_version),
+        ("Chosen by", driver.visibility),
+        *(("Note", note) for note in driver.notes),
+        *((d.label, " · ".join(filter(None, (d.name, d.uuid, d.pci_bus_id)))) for d in recording.devices),
+        ("Host", " · ".join(filter(None, (host.name, host.platform)))),
+        *recording.software.items(),
+        ("Started", recording.started_at and recording.started_at.isoformat(" ", "seconds")),
+        ("Interval", recording.interval_s and f"{recording.interval_s:g} s"),
+        ("Samples", recording.context.samples_path),
+    ]
+    return [[name, value] for name, value in rows if value]
+
+
+def _interconnect(recording: Recording) -> Section:
+    if len(recording.devices) < 2:
+        return Section("Interconnect")
+    labels = [device.label for device in recording.devices]
+    rows = [[label, *(link or _DASH for link in row)] for label, row in zip(labels, recording.topology, strict=False)]
+    used = {"NV#" if cell.startswith("NV") else cell for row in rows for cell in row[1:]}
+    legend = "\n".join(f"{name:<5}{meaning}" for name, meaning in LINK_NAMES.items() if name in used)
+    return Section("Interconnect", ["", *labels], rows, legend or None)
+
+
+def _events(recording: Recording) -> list[list[str]]:
+    rows = [
+        [
+            wording.duration(event.t_s),
+            recording.label_of(event.subject) or "",
+            event.detail + (f" (and {event.count - 1:,} more times)" if event.count > 1 else ""),
+        ]
+        for event in recording.events[:_MAX_EVENT_ROWS]
+    ]
+    more = len(recording.events) - len(rows)
+    return rows + ([["", "", f"and {more} more, in the profile's events"]] if more else [])
+
+
+def _loading_code(recording: Recording) -> str:
+    context = recording.context
+    if context.orchestrator == "metaflow":
+        source = repr(context.task)
+    elif context.orchestrator == "airflow":
+        source = repr(context.artifact) if context.artifact else 'ti.xcom_pull(task_ids=..., key="gpu_profile")'
+    else:
+        source = '"profile.json"'
+    return f"import gpucal_flow as gc\n\nprofile = gc.load({source})\nprofile.findings, profile.to_records()"

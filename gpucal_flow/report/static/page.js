@@ -1,0 +1,123 @@
+// Lays a payload out. It decides nothing: every word and figure comes from the payload's "report".
+
+// Snapshots come at least every 30 s. The rest is allowance for slow storage and for clocks that differ.
+const SILENT_AFTER_S = 150;
+const NOTES_ON_FIRST_SCREEN = 3;
+const STATE_WORDS = new Map([
+  ["running", "live"], ["finished", "finished"], ["failed", "failed"], ["interrupted", "stopped reporting"]]);
+
+const page = { profile: null, state: null, open: new Set(), width: 0 };
+
+// `state` is for a host that knows better than the snapshot whether the task still runs.
+function showProfile(profile, state = null) {
+  Object.assign(page, { profile, state });
+  if (timeline.dragFrom === null) redraw();
+}
+
+function stateOf(profile) {
+  const silent = Date.now() - Date.parse(profile.started_at) > (profile.duration_s + SILENT_AFTER_S) * 1000;
+  const state = page.state ?? (profile.state === "running" && silent ? "interrupted" : profile.state);
+  return STATE_WORDS.has(state) ? state : "finished";
+}
+
+function redraw() {
+  const { profile } = page;
+  if (!profile) return;
+  const { report } = profile;
+  const root = document.getElementById("gpucal");
+  const plots = [];
+  const plot = (title, extra, draw) => {
+    const box = html("div", { class: "plot" });
+    plots.push(() => draw(box));
+    return html("figure", {}, html("figcaption", {}, html("b", {}, title), extra), box);
+  };
+  const charts = (list, kind, height) => html("div", { class: `charts ${kind}` }, list.map((chart) => (
+    plot(chart.title, [html("span", { class: "muted" }, chart.unit), hostLegend(chart)], (box) => drawChart(box, chart, profile, height)))));
+  const busy = report.lead_charts.find((chart) => chart.metrics[0] === "utilization_pct");
+
+  // Hold the height while the charts are empty, or an update would scroll the reader back up.
+  root.style.minHeight = `${root.offsetHeight}px`;
+  hideCursor();
+  timeline.plots = [];
+  root.replaceChildren();
+  fill(root, {}, [
+    header(profile),
+    report.simulated && html("p", { class: "simulated" }, report.simulated),
+    answer(profile),
+    (report.lead_charts.length > 0 || report.charts.length > 0) && toolbar(report),
+    charts(report.lead_charts, "lead", 220),
+    busy && plot("Utilisation by GPU", html("span", { class: "muted" }, "stronger is busier; blank is no reading"),
+      (box) => drawHeatStrip(box, busy, profile)),
+    charts(report.charts, "rest", 140),
+    report.table.rows.length > 0 && html("section", { class: "gpus" }, table(report.table.columns, report.table.rows)),
+    report.folded.map((section) => fold(section.title, section.title,
+      section.rows.length > 0 && table(section.columns, section.rows), section.code && html("pre", {}, section.code))),
+  ]);
+  plots.forEach((draw) => draw());
+  root.style.minHeight = "";
+  page.width = root.clientWidth;
+  document.title = `${report.title} \u00b7 GPU profile`;
+}
+
+function header(profile) {
+  const state = stateOf(profile);
+  return html("header", {},
+    html("h1", {}, profile.report.title),
+    html("span", { class: "facts" }, profile.report.facts.join(" \u00b7 ")),
+    html("span", { class: `state ${state}` }, STATE_WORDS.get(state)));
+}
+
+function answer(profile) {
+  const { status, headline, tiles, notes } = profile.report;
+  const later = notes.slice(NOTES_ON_FIRST_SCREEN);
+  return html("section", { class: `answer ${statusClass(status)}` },
+    html("h2", {}, sign(status), html("span", {}, headline)),
+    profile.error && html("p", { class: "error" }, `The work raised ${profile.error}`),
+    html("dl", { class: "tiles" }, tiles.map((tile) => html("div", {},
+      html("dt", {}, tile.label),
+      html("dd", {}, tile.status && sign(tile.status), tile.value),
+      html("dd", { class: "muted" }, tile.note)))),
+    notes.slice(0, NOTES_ON_FIRST_SCREEN).map(noteOf),
+    later.length > 0 && fold("notes", `${later.length} more`, later.map(noteOf)));
+}
+
+function noteOf(note) {
+  return html("div", { class: "note" }, sign(note.status), html("div", {},
+    html("b", {}, note.title),
+    note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
+    " ", note.message,
+    note.action && html("div", { class: "action" }, note.action)));
+}
+
+function toolbar(report) {
+  const legend = report.gpu_labels.map((label, index) => {
+    const button = html("button", { "aria-pressed": !timeline.hidden.has(index), title: "Show or hide" },
+      html("span", { class: `swatch ${seriesClass(index)}` }), label);
+    button.addEventListener("click", () => {
+      if (!timeline.hidden.delete(index)) timeline.hidden.add(index);
+      redraw();
+    });
+    return button;
+  });
+  const reset = html("button", { class: "reset" }, "Reset zoom");
+  reset.addEventListener("click", () => zoomTo(null));
+  return html("div", { class: "toolbar" }, legend, timeline.zoom ? reset : html("span", { class: "hint" }, "Drag to zoom"));
+}
+
+function hostLegend(chart) {
+  return chart.names.length > 1 && chart.names.map((name, index) => (
+    html("span", { class: "key" }, html("span", { class: `swatch ${seriesClass(index)}` }), name)));
+}
+
+function fold(key, title, ...content) {
+  const details = html("details", { open: page.open.has(key) ? "" : null }, html("summary", {}, title), content);
+  details.addEventListener("toggle", () => page.open[details.open ? "add" : "delete"](key));
+  return details;
+}
+
+new ResizeObserver(([{ target }]) => target.clientWidth !== page.width && requestAnimationFrame(redraw))
+  .observe(document.getElementById("gpucal"));
+// A killed task sends nothing more, so the page itself must notice the silence.
+setInterval(() => page.profile && document.querySelector("#gpucal header")?.replaceWith(header(page.profile)), 10000);
+window.metaflow_card_update = (profile) => showProfile(profile);
+showProfile(JSON.parse(document.getElementById("gpucal-data").textContent));

@@ -1,0 +1,37 @@
+// Axis ticks and the wording of numbers.
+
+const TIME_STEPS_S = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200];
+const DAY_S = 86400;
+
+function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 2.5, 5, 10].map((factor) => factor * power).find((step) => step >= least * 0.999);
+}
+
+function multiples(step, from, to) {
+  const first = Math.ceil(from / step - 1e-9);
+  const count = Math.min(Math.floor(to / step + 1e-9) - first + 1, 50);
+  return Array.from({ length: count > 0 ? count : 0 }, (_, i) => (first + i) * step);
+}
+
+function timeTicks(from, to, most) {
+  const least = (to - from) / most;
+  return multiples(TIME_STEPS_S.find((step) => step >= least) ?? DAY_S * Math.ceil(least / DAY_S), from, to);
+}
+
+// The two largest units, as in "1h 30m"; or all of them, for the cursor.
+function formatTime(seconds, parts = 2) {
+  let rest = Math.round(seconds * 10) / 10;
+  const words = [];
+  for (const [size, unit] of [[DAY_S, "d"], [3600, "h"], [60, "m"]]) {
+    if (rest >= size) words.push(Math.floor(rest / size) + unit);
+    rest %= size;
+  }
+  if (rest >= 0.05 || !words.length) words.push(`${Number(rest.toFixed(1))}s`);
+  return words.slice(0, parts).join(" ");
+}
+
+function formatNumber(value) {
+  const digits = value >= 100 ? 0 : value >= 1 ? 1 : 3;
+  return value.toLocaleString("en-US", { maximumFractionDigits: digits });
+}

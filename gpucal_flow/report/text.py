@@ -1,0 +1,36 @@
+"""A Report as plain text, for a task's log and for the terminal."""
+
+from gpucal_flow.record.findings import Status
+from gpucal_flow.record.wording import printable
+from gpucal_flow.report.view import Report, Section
+
+_NOTES_IN_A_LOG = 3
+
+
+def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> list[tuple[Status | None, str]]:
+    """A few lines, each with the status that a terminal may colour it by."""
+    lines: list[tuple[Status | None, str]] = [(None, ", ".join([report.title, *report.facts]))]
+    if report.simulated:
+        lines.append(("warn", report.simulated))
+    lines.append((None, " | ".join(f"{tile.label}: {tile.value}" for tile in report.tiles)))
+    if report.status == "pass" or not report.notes:
+        lines.append((report.status, f"[{report.status}] {report.headline}"))
+    for note in report.notes[:notes]:
+        lines.append((note.status, f"[{note.status}] {note.title}. {note.message}"))
+        if note.action:
+            lines.append((None, f"  -> {note.action}"))
+    if notes is not None and (more := len(report.notes) - notes) > 0:
+        lines.append((None, f"... and {more} more in the report."))
+    return [(status, printable(line)) for status, line in lines]
+
+
+def table_lines(section: Section) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in (section.columns, *section.rows) if row]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    return ["  ".join(c.ljust(width) for c, width in zip(row, widths, strict=False)).rstrip() for row in rows]
+
+
+def log_text(report: Report) -> str:
+    """In ASCII where we chose the characters: a task's log may have any encoding."""
+    text = "\n".join(f"gpucal: {line}" for _, line in summary_lines(report))
+    return text.replace("\N{MULTIPLICATION SIGN}", "x").replace("°", "")

@@ -1,0 +1,84 @@
+"""The view model. Renderers draw it and decide nothing.
+
+It is stored beside the profile in cards and XCom values, where a later release's page may draw it:
+add fields freely, but never change what one means.
+"""
+
+from dataclasses import dataclass, field
+
+from gpucal_flow.record.findings import Status
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    note: str = ""
+    status: Status | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """A finding, or several alike, as it is shown."""
+
+    status: Status
+    title: str
+    message: str
+    action: str | None = None
+    blame: str | None = None
+
+
+@dataclass(frozen=True)
+class Limit:
+    value: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Names its series instead of holding them: a line for each GPU, or for each of the host's metrics."""
+
+    title: str
+    unit: str
+    scope: str
+    """"gpu" or "host"."""
+    metrics: list[str]
+    names: list[str] = field(default_factory=list)
+    """The legend of a host chart."""
+    scale: float = 1.0
+    """From the stored unit to `unit`."""
+    top: float | None = None
+    limit: Limit | None = None
+
+
+@dataclass(frozen=True)
+class Mark:
+    t_s: float
+    end_s: float | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    columns: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    code: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    facts: list[str]
+    simulated: str | None
+    """The warning that every output of a simulated run carries."""
+    status: Status
+    headline: str
+    tiles: list[Tile]
+    notes: list[Note]
+    gpu_labels: list[str]
+    lead_charts: list[Chart]
+    charts: list[Chart]
+    marks: list[Mark]
+    table: Section
+    folded: list[Section]

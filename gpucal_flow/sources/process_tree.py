@@ -1,0 +1,73 @@
+"""The task's processes and what they have used, from /proc."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+# Fields of /proc/<pid>/stat, counted from the one after the command's name.
+_PARENT, _CPU_TICKS, _RESIDENT_PAGES = 1, slice(11, 15), 21
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Totals over the tree. The counters include children that have ended and were waited for."""
+
+    cpu_s: float
+    resident_bytes: int
+    disk_bytes: tuple[int, int] | None
+
+
+class ProcessTree:
+    """A process and its descendants, less the sampler itself.
+
+    Each new PID's parent is read once, so a poll costs one listing of /proc and little more, and a
+    worker whose parent has gone still counts.
+    """
+
+    def __init__(self, root_pid: int, proc: Path) -> None:
+        self._proc = str(proc)
+        self._seen = {root_pid, os.getpid()}
+        self.pids = {root_pid}
+
+    def usage(self) -> Usage:
+        self._refresh()
+        stats = [stat for pid in self.pids if (stat := self._stat(pid))]
+        disks = [disk for pid in self.pids if (disk := self._disk_bytes(pid))]
+        return Usage(
+            sum(int(ticks) for stat in stats for ticks in stat[_CPU_TICKS]) / os.sysconf("SC_CLK_TCK"),
+            sum(int(stat[_RESIDENT_PAGES]) for stat in stats) * os.sysconf("SC_PAGE_SIZE"),
+            (sum(disk[0] for disk in disks), sum(disk[1] for disk in disks)) if disks else None,
+        )
+
+    def _refresh(self) -> None:
+        alive = {int(name) for name in os.listdir(self._proc) if name.isdigit()}  # noqa: PTH208
+        parents = {pid: int(stat[_PARENT]) for pid in alive - self._seen if (stat := self._stat(pid))}
+        pids = self.pids & alive
+        while children := {pid for pid, parent in parents.items() if parent in pids} - pids:
+            pids |= children
+        self._seen, self.pids = alive, pids
+
+    def _stat(self, pid: int) -> list[str]:
+        return read_text(f"{self._proc}/{pid}/stat").rpartition(")")[2].split()
+
+    def _disk_bytes(self, pid: int) -> tuple[int, int] | None:
+        io = read_table(f"{self._proc}/{pid}/io")
+        return (io["read_bytes"], io["write_bytes"]) if "write_bytes" in io else None
+
+
+def read_text(path: str | Path) -> str:
+    """A small kernel file, or "" if it is not there. Processes end at any moment."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 65536), b"")).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+
+
+def read_table(path: str | Path) -> dict[str, int]:
+    """A kernel file of "name value" or "name: value" lines."""
+    rows = (line.split() for line in read_text(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,0 +1,1 @@
+"""Finding and keeping saved profiles. Stores deal in plain documents and judge nothing."""

@@ -1,0 +1,91 @@
+"""Profiles in files: read as people save them, and written whole or not at all."""
+
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from gpucal_flow.record.errors import GpucalError
+
+# A week of 64 GPUs, indented by an editor, is under half of this.
+MAX_BYTES = 128 * 1024 * 1024
+_GZIP_MAGIC = b"\x1f\x8b"
+_IN_A_PAGE = re.compile(r'<script id="gpucal-data" type="application/json">([^<]*)</script>')
+
+
+def read_document(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            return parse_stream(file)
+    except OSError as error:
+        raise GpucalError(f"cannot read it: {error.strerror or error}") from None
+
+
+def parse_stream(file: BinaryIO) -> object:
+    data = _bounded(file)
+    if data.startswith(_GZIP_MAGIC):
+        try:
+            data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
+        except (OSError, EOFError, zlib.error):
+            raise GpucalError("the gzip data is cut short or damaged") from None
+    try:
+        return parse_text(data.decode(json.detect_encoding(data)))  # PowerShell's ">" writes UTF-16
+    except UnicodeDecodeError:
+        raise GpucalError("not a gpucal profile: it is not UTF-8 or UTF-16 text") from None
+
+
+def parse_text(text: str) -> object:
+    """A profile's JSON, or one of our HTML pages."""
+    text = text.strip()
+    if not text:
+        raise GpucalError("it is empty")
+    if text.startswith("<") and (embedded := _IN_A_PAGE.search(text)):
+        text = embedded[1]
+    if not text.startswith("{"):
+        raise GpucalError("not a gpucal profile: it does not start with a JSON object")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text) - 5 or error.msg.startswith("Unterminated")
+        problem = "truncated" if cut else "not valid"
+        raise GpucalError(f"the JSON is {problem} (line {error.lineno}, column {error.colno})") from None
+    except (RecursionError, ValueError):
+        raise GpucalError("not a gpucal profile: it is nested too deeply, or holds a huge number") from None
+
+
+def write_json(path: Path, document: object) -> None:
+    write_atomically(path, json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    if is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(data)
+        return
+    path = path.resolve()  # write through a symbolic link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".gpucal-{os.urandom(6).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout: it can be written once, and must never be replaced."""
+    return str(path).startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file())
+
+
+def _bounded(file: BinaryIO | gzip.GzipFile) -> bytes:
+    data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise GpucalError(f"it is larger than {MAX_BYTES // 2**20} MiB, far more than any profile")
+    return data
