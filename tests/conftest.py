@@ -1,0 +1,74 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import driver as scripted
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(request, monkeypatch):
+    for name in list(os.environ):
+        hides_gpus = name.endswith("_VISIBLE_DEVICES") and not request.node.get_closest_marker("gpu")
+        if hides_gpus or name.startswith(("GPUCAL_", "METAFLOW_", "SLURM_", "CUDA_DEVICE_ORDER")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return scripted.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(library, tmp_path, monkeypatch):
+    """The scripted driver, as every process that the test starts will find it. It begins with one L4."""
+    script = scripted.Script(tmp_path / "driver.script", library).gpus(1)
+    for name, value in script.environment.items():
+        monkeypatch.setenv(name, value)
+    return script
+
+
+@pytest.fixture
+def no_driver(driver):
+    """No GPU, even on a machine that has one."""
+    return driver.fault("sys", "nvmlInitWithFlags", "error 9")
+
+
+@pytest.fixture
+def gpucal(tmp_path):
+    """Runs the real command in the test's folder."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "gpucal_flow", *map(str, arguments)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip)("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    """A 1280 x 800 tab. Its `errors` lists the exceptions that scripts raised."""
+    context = browser.new_context(viewport={"width": 1280, "height": 800})
+    tab = context.new_page()
+    tab.errors = []
+    tab.on("pageerror", lambda error: tab.errors.append(error))
+    yield tab
+    context.close()
