@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -72,3 +73,24 @@ def page(browser):
     tab.on("pageerror", lambda error: tab.errors.append(error))
     yield tab
     context.close()
+
+
+@pytest.fixture
+def s3():
+    """A mock of S3 on loopback, with one bucket."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url, bucket = "http://{}:{}".format(*server.get_host_and_port()), f"bucket-{os.urandom(4).hex()}"
+    login = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", **login)
+    client.create_bucket(Bucket=bucket)
+    yield types.SimpleNamespace(
+        url=url,
+        bucket=bucket,
+        environment={name.upper(): value for name, value in login.items()} | {"AWS_DEFAULT_REGION": "us-east-1"},
+        keys=lambda: [item["Key"] for item in client.list_objects_v2(Bucket=bucket).get("Contents", [])],
+    )
+    server.stop()

@@ -1,0 +1,22 @@
+"""The Airflow provider: GpuCheckOperator, @task.gpu_profile, a listener and the GPU tab.
+
+Airflow imports this package while it is still importing itself, so the operator loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpucal_flow.airflow.operators import GpuCheckOperator
+
+__all__ = ["GpuCheckOperator"]
+_HOMES = {"GpuCheckOperator": "operators"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gpucal_flow.record.errors import needs_extra
+
+    with needs_extra("airflow", package="airflow", purpose=name):
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

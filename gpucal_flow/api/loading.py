@@ -38,7 +38,7 @@ def load(source: object) -> Profile:
 def _find(source: Any) -> object:
     if isinstance(source, Mapping):
         return source
-    if isinstance(source, str) and source.lstrip().startswith("{"):
+    if isinstance(source, str) and _is_json_text(source):
         return files.parse_text(source)
     if isinstance(source, str) and _URL.match(source):
         raise GpucalError("for a URL, pass Airflow's ObjectStoragePath(url), or download the file first")
@@ -58,13 +58,18 @@ def _find(source: Any) -> object:
     raise GpucalError(f"cannot load a profile from {given}: give a path, a dict, a Metaflow Task or a pathspec")
 
 
+def _is_json_text(text: str) -> bool:
+    """An XCom value from DockerOperator is JSON as text, and one from SSHOperator is that in base64."""
+    return text.lstrip().startswith(("{", files.BASE64_START))
+
+
 def _is_pathspec(text: str) -> bool:
     return bool(_PATHSPEC.fullmatch(text)) and not os.path.isfile(text)  # noqa: PTH113
 
 
 def _name_of(source: object) -> str | None:
     if isinstance(source, str):
-        return None if source.lstrip().startswith("{") else source
+        return None if _is_json_text(source) else source
     return getattr(source, "pathspec", None) or (str(source) if hasattr(source, "open") else None)
 
 

@@ -59,10 +59,11 @@ def run(
 
 
 def _keep(profile: Profile, publisher: Publisher, out: Path | None, html: Path | None, xcom: Path | None) -> None:
+    # Standard output is the command's. The summary goes first, so that `--xcom /dev/stdout` is the last line.
+    output.print_summary(report_of(profile), stderr=True)
     if out:
         publisher.finish(lambda: write_json(out, profile.to_dict()))
     if html:
         Publisher(str(html)).finish(lambda: write_atomically(html, profile.to_html().encode()))
     if xcom:
         Publisher(str(xcom)).finish(lambda: write_json(xcom, xcom_of(profile)))
-    output.print_summary(report_of(profile), stderr=True)  # standard output is the command's

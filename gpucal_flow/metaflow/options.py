@@ -1,11 +1,11 @@
 """The arguments of @gpu_profile and @gpu_profile_all."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpucal_flow.monitor.settings import Settings, as_flag, as_number, resolve_settings
+from gpucal_flow.monitor.settings import Settings, resolve_settings
+from gpucal_flow.record.arguments import as_flag, as_number, require_known
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.stores.metaflow_tasks import DEFAULT_PREFIX
 
@@ -23,10 +23,7 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     """Values may be text, as `--with` gives them."""
     if args:
         raise GpucalError(f"it takes keyword arguments only, such as interval={args[0]!r}")
-    for name in kwargs.keys() - set(ARGUMENTS):
-        nearest = difflib.get_close_matches(name, ARGUMENTS, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(ARGUMENTS)}"
-        raise GpucalError(f"it has no argument {name}; {hint}")
+    require_known("argument", kwargs, ARGUMENTS)
     prefix = kwargs.get("artifact_prefix", DEFAULT_PREFIX)
     if not isinstance(prefix, str) or not f"{prefix}data".isidentifier():
         raise GpucalError(f"artifact_prefix must be the start of a Python name, not {prefix!r}")

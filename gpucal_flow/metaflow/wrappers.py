@@ -120,7 +120,7 @@ class _WatchedTask:
                 outerbounds.to_artifact(recording_of(profile), profile.to_dict(), LINK_NAMES),
             )
         self._publisher.finish(lambda: self._write_card(card_of(profile)))
-        print(log_text(report_of(profile)).encode("ascii", "replace").decode(), flush=True)
+        print(log_text(report_of(profile)), flush=True)
 
 
 def _card_writer(flow: Any) -> Callable[[codec.Document], None]:

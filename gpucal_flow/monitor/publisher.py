@@ -22,7 +22,8 @@ def refresh_wait_s(elapsed_s: float) -> float:
 class Publisher:
     """Writes are made in order, one at a time. However many fail, they cost one warning."""
 
-    def __init__(self, destination: str) -> None:
+    def __init__(self, destination: str, complain: Callable[[str], None] = warn) -> None:
+        self._complain = complain
         self._destination = destination
         self._stopping = threading.Event()
         self._writing = threading.Lock()
@@ -31,14 +32,21 @@ class Publisher:
     def start(self, refresh: Callable[[], None]) -> None:
         self._in_background(lambda: self._keep_refreshing(refresh))
 
-    def finish(self, last_write: Callable[[], None] | None = None) -> None:
-        """Stop refreshing, and wait for the write under way and then for `last_write`."""
+    def finish(self, last_write: Callable[[], None]) -> bool:
+        """Stop refreshing, wait for the write under way, and make the last. Returns whether that landed."""
         self._stopping.set()
-        thread = self._in_background(lambda: self._write(last_write or (lambda: None), is_last=True))
+        landed = threading.Event()
+
+        def write() -> None:
+            last_write()
+            landed.set()
+
+        thread = self._in_background(lambda: self._write(write, is_last=True))
         if thread:
             thread.join(_FINISH_DEADLINE_S)
             if thread.is_alive():
                 self._warn_once(f"no answer in {_FINISH_DEADLINE_S:g} s")
+        return landed.is_set()
 
     def _keep_refreshing(self, refresh: Callable[[], None]) -> None:
         origin_s = time.monotonic()
@@ -67,4 +75,4 @@ class Publisher:
     def _warn_once(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"could not write {self._destination}; the work is not affected ({cause})")
+            self._complain(f"could not write {self._destination}; the work is not affected ({cause})")

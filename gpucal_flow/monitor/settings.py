@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpucal_flow.record.arguments import as_flag, as_number
 from gpucal_flow.record.errors import GpucalError
 
 DEFAULT_INTERVAL_S = 1.0
@@ -34,23 +35,6 @@ def resolve_settings(interval: object = None, samples_path: object = None) -> Se
         simulate=_scenario(os.environ.get("GPUCAL_SIMULATE")),
         disabled=as_flag("GPUCAL_DISABLE", os.environ.get("GPUCAL_DISABLE") or False),
     )
-
-
-def as_number(name: str, value: object, lowest: float, highest: float) -> float:
-    """Text counts too: command lines, variables and templates give nothing else."""
-    try:
-        if not isinstance(value, bool) and lowest <= (number := float(str(value))) <= highest:
-            return number
-    except ValueError:
-        pass
-    raise GpucalError(f"{name} must be a number from {lowest:g} to {highest:g}, not {value!r}")
-
-
-def as_flag(name: str, value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise GpucalError(f"{name} must be true or false, not {value!r}")
-    return word in ("1", "true", "yes", "on")
 
 
 def _seconds_from_environment(name: str, default: float) -> float:

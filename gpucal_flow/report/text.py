@@ -31,6 +31,6 @@ def table_lines(section: Section) -> list[str]:
 
 
 def log_text(report: Report) -> str:
-    """In ASCII where we chose the characters: a task's log may have any encoding."""
+    """In ASCII, because a task's log may have any encoding."""
     text = "\n".join(f"gpucal: {line}" for _, line in summary_lines(report))
-    return text.replace("\N{MULTIPLICATION SIGN}", "x").replace("°", "")
+    return text.replace("\N{MULTIPLICATION SIGN}", "x").replace("°", "").encode("ascii", "replace").decode()

@@ -1,5 +1,7 @@
 """Profiles in files: read as people save them, and written whole or not at all."""
 
+import base64
+import contextlib
 import gzip
 import io
 import json
@@ -13,6 +15,7 @@ from gpucal_flow.record.errors import GpucalError
 
 # A week of 64 GPUs, indented by an editor, is under half of this.
 MAX_BYTES = 128 * 1024 * 1024
+BASE64_START = "eyJmb3JtYXQi"  # {"format"
 _GZIP_MAGIC = b"\x1f\x8b"
 _IN_A_PAGE = re.compile(r'<script id="gpucal-data" type="application/json">([^<]*)</script>')
 
@@ -43,6 +46,9 @@ def parse_text(text: str) -> object:
     text = text.strip()
     if not text:
         raise GpucalError("it is empty")
+    if text.startswith(BASE64_START):
+        with contextlib.suppress(ValueError):
+            text = base64.b64decode(text).decode()
     if text.startswith("<") and (embedded := _IN_A_PAGE.search(text)):
         text = embedded[1]
     if not text.startswith("{"):

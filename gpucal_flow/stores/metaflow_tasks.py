@@ -50,7 +50,7 @@ def own_profile(task: Any) -> object | None:
 def latest_card(task: Any, up_to_attempt: int) -> dict[str, Any] | None:
     """Each attempt leaves a card. This is the payload of the last one that has any."""
     payloads = []
-    for card in get_cards(task, type=CARD_TYPE):
+    for card in _cards(task):
         try:
             payload = (card.get_data() or {}).get("data") or parse_text(card.get())
         except ValueError:  # half-written, or an error card
@@ -58,6 +58,13 @@ def latest_card(task: Any, up_to_attempt: int) -> dict[str, Any] | None:
         if isinstance(payload, dict) and (payload["context"]["attempt"] or 0) <= up_to_attempt:
             payloads.append(payload)
     return max(payloads, key=lambda p: (p["context"]["attempt"] or 0, p["state"] != "running"), default=None)
+
+
+def _cards(task: Any) -> list[Any]:
+    try:
+        return list(get_cards(task, type=CARD_TYPE))
+    except MetaflowException:  # which is how it says that the task has no cards at all
+        return []
 
 
 def _from_pathspec(pathspec: str) -> Any:

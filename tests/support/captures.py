@@ -39,7 +39,9 @@ _NUMBERS = {
 
 def nvidia_captures():
     folders = ("nvidia-smi-xml", "nvidia-smi-text", "nvidia-smi-recordings")
-    return [path for folder in folders for path in sorted((CAPTURES / folder).glob("*")) if read_capture(path)[1]]
+    paths = [path for folder in folders for path in sorted((CAPTURES / folder).glob("*"))]
+    # The rest are nvidia-smi's default table, and a parser's fixture that was cut off before any reading.
+    return [path for path in paths if any("fb_memory_usage/total" in gpu for gpu in read_capture(path)[1])]
 
 
 def read_capture(path):

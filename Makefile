@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The card type is copied at install time, even by an editable install.
+PACKAGING := pyproject.toml gpucal_flow/metaflow/card_type.py
+
+export AWS_EC2_METADATA_DISABLED := true
+# Metaflow refuses to run without a user's name, and containers often have none.
+export USER ?= $(shell id -un)
+
+.PHONY: demo test lint test-gpu test-compat bench
+
+demo: .venv/.demo
+	@$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 3 --dist loadgroup
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu -rP
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.budgets
+	$(BIN)/python -m benchmarks.dag_import
+
+test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
+
+compat-airflow-2.11: PINNED = apache-airflow[statsd]==2.11.2
+compat-airflow-3.1: PINNED = apache-airflow[statsd]==3.1.8
+compat-metaflow-2.16: PINNED = metaflow==2.16.0
+compat-airflow-%: TESTS = tests/airflow/test_operator.py
+compat-metaflow-%: TESTS = tests/metaflow
+compat-%:
+	test -d .compat/$* || $(PYTHON) -m venv .compat/$*
+	.compat/$*/bin/pip install --quiet '$(PINNED)' pytest pytest-timeout pytest-xdist -e .
+	.compat/$*/bin/pytest -m compat $(TESTS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: $(PACKAGING) | $(BIN)/python
+	$(BIN)/pip install --quiet -e '.[metaflow]'
+	@touch $@
+
+.venv/.dev: requirements-dev.txt $(PACKAGING) | $(BIN)/python
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	@touch $@

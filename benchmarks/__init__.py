@@ -1,0 +1,1 @@
+"""Measurements of what gpucal costs. Run one with: python -m benchmarks.<name>"""

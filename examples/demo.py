@@ -1,0 +1,24 @@
+"""What `make demo` runs: the example flow, on this machine's GPUs or else on simulated ones."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+FLOW = [os.path.relpath(sys.executable), os.path.relpath(Path(__file__).with_name("train_flow.py"))]
+
+if __name__ == "__main__":
+    found = json.loads(subprocess.check_output([sys.executable, "-m", "gpucal_flow", "doctor", "--json"]))
+    if not found["devices"]:
+        os.environ["GPUCAL_SIMULATE"] = "unused-gpu"
+        print("This machine has no GPU, so the demo uses simulated ones (GPUCAL_SIMULATE=unused-gpu).")
+    print(
+        f"The step takes 30 s. To watch its card live, run this in another terminal:\n  {shlex.join(FLOW)} card server\n"
+    )
+    sys.stdout.flush()
+    subprocess.run([*FLOW, "run"], check=True)
+    subprocess.run([*FLOW, "--quiet", "card", "get", "train", "demo-card.html"], check=True)
+    print(f"\nThe finished card is in {Path('demo-card.html').absolute()}. Open that file, or run:")
+    print(f"  {shlex.join(FLOW)} card view train")

@@ -1,0 +1,179 @@
+"""GpuCheckOperator. DAG files import this every 30 s, so the monitor is imported only to execute."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpucal_flow.airflow import compat
+from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.record.criteria import parse_criteria
+from gpucal_flow.record.errors import GpucalError
+
+if TYPE_CHECKING:
+    from gpucal_flow.airflow.task_watch import TaskWatch
+    from gpucal_flow.api.result import Profile
+
+THRESHOLDS = (
+    "min_gpus",
+    "min_free_memory_gib",
+    "max_temperature_c",
+    "gpu_name",
+    "min_driver_version",
+    "min_compute_capability",
+)
+_SKIP_EXIT_CODE = 99  # as in BashOperator
+
+
+class GpuCheckOperator(compat.BaseOperator):
+    """Check the worker's GPUs and then, if there is work, run it on them under the monitor.
+
+    The profile goes to the XCom key ``gpu_profile`` whatever happens. The task returns the work's result.
+
+    :param min_gpus: the fewest GPUs that the task must see (templated)
+    :param min_free_memory_gib: the free memory that each must have (templated)
+    :param max_temperature_c: the hottest that each may be (templated)
+    :param gpu_name: words that each one's name must contain; ``|`` separates choices (templated)
+    :param min_driver_version: such as ``"550.54"`` (templated)
+    :param min_compute_capability: such as ``"8.0"`` (templated)
+    :param retry_on_failure: whether a failed check may use the task's retries
+    :param on_unhealthy: called with the context and the Profile when the check fails, say to drain the worker
+    :param python_callable: the work; it gets ``op_args``, ``op_kwargs`` and the context keys that it names
+    :param bash_command: the work, as a shell command; its last line of output is the result (templated)
+    :param env: variables added to the command's environment (templated)
+    :param interval: seconds between readings
+    :param samples_path: a CSV file on the worker that gets every reading (templated)
+    :param artifact_path: a folder, as an ObjectStoragePath or its URL, for the full profile and page (templated)
+    :param conn_id: the connection for ``artifact_path`` (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        *THRESHOLDS,
+        *("op_args", "op_kwargs", "bash_command", "env", "samples_path", "artifact_path", "conn_id"),
+    )
+    template_fields_renderers = {"op_args": "py", "op_kwargs": "py", "bash_command": "bash", "env": "json"}  # noqa: RUF012
+    shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs", "on_unhealthy")
+    ui_color = "#d9f0e3"
+
+    def __init__(
+        self,
+        *,
+        min_gpus: int | str = 1,
+        min_free_memory_gib: float | str | None = None,
+        max_temperature_c: float | str | None = None,
+        gpu_name: str | None = None,
+        min_driver_version: str | None = None,
+        min_compute_capability: float | str | None = None,
+        retry_on_failure: bool = True,
+        on_unhealthy: Callable[[Any, "Profile"], object] | None = None,
+        python_callable: Callable[..., Any] | None = None,
+        op_args: Collection[Any] | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        bash_command: str | None = None,
+        env: Mapping[str, str] | None = None,
+        interval: float | None = None,
+        samples_path: str | None = None,
+        artifact_path: Any = None,
+        conn_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.min_gpus = min_gpus
+        self.min_free_memory_gib = min_free_memory_gib
+        self.max_temperature_c = max_temperature_c
+        self.gpu_name = gpu_name
+        self.min_driver_version = min_driver_version
+        self.min_compute_capability = min_compute_capability
+        self.retry_on_failure = retry_on_failure
+        self.on_unhealthy = on_unhealthy
+        self.python_callable = python_callable
+        self.op_args = op_args or ()
+        self.op_kwargs = op_kwargs or {}
+        self.bash_command = bash_command
+        self.env = env
+        self.interval = interval
+        self.samples_path = samples_path
+        self.artifact_path = artifact_path
+        self.conn_id = conn_id
+        self._shell: Any = None
+        self._refuse_what_is_already_wrong()
+
+    def execute(self, context: Any) -> Any:
+        from gpucal_flow.airflow.task_watch import TaskWatch
+
+        try:
+            criteria = parse_criteria({name: getattr(self, name) for name in THRESHOLDS})
+            watch = TaskWatch(context, self.interval, self.samples_path, self.artifact_path, self.conn_id)
+        except GpucalError as error:
+            raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
+        gate, refusal = watch.gate(criteria)
+        if refusal or (self.python_callable is None and self.bash_command is None):
+            watch.keep(gate)
+            if refusal:
+                self._refuse(context, gate, refusal)
+            return None
+        return self._work(context, watch)
+
+    def on_kill(self) -> None:
+        # This runs inside a signal handler, so it must not write to Airflow.
+        if self._shell and self._shell.sub_process and self._shell.sub_process.poll() is None:
+            self._shell.send_sigterm()
+
+    def _refuse_what_is_already_wrong(self) -> None:
+        """Templates and XComArgs have no value yet; they are checked when the task runs."""
+        values = {name: getattr(self, name) for name in THRESHOLDS}
+        parse_criteria({name: value for name, value in values.items() if _is_literal(value)})
+        if self.interval is not None:
+            resolve_settings(self.interval)
+        if self.python_callable is not None and self.bash_command is not None:
+            raise GpucalError("give python_callable or bash_command, not both")
+        for name in ("python_callable", "on_unhealthy"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise GpucalError(f"{name} must be a function, not {getattr(self, name)!r}")
+
+    def _refuse(self, context: Any, gate: "Profile", reason: str) -> None:
+        if self.on_unhealthy:
+            try:
+                self.on_unhealthy(context, gate)
+            except Exception:
+                self.log.exception("on_unhealthy raised; the task fails for its check all the same")
+        raise (compat.AirflowException if self.retry_on_failure else compat.AirflowFailException)(reason)
+
+    def _work(self, context: Any, watch: "TaskWatch") -> Any:
+        with watch.watching():
+            if self.python_callable:
+                return _call(self.python_callable, self.op_args, self.op_kwargs, context)
+            return self._run_shell()
+
+    def _run_shell(self) -> str:
+        self._shell = compat.subprocess_hook()
+        environment = {**os.environ, **{name: str(value) for name, value in (self.env or {}).items()}}
+        try:
+            result = self._shell.run_command(["bash", "-c", self.bash_command], env=environment)
+        finally:
+            self.on_kill()  # after a timeout, free the GPUs before our last reading and not after it
+        if result.exit_code == _SKIP_EXIT_CODE:
+            raise compat.AirflowSkipException(f"The command exited with {_SKIP_EXIT_CODE}.")
+        if result.exit_code:
+            raise compat.AirflowException(f"The command failed with exit code {result.exit_code}.")
+        return str(result.output)
+
+
+def _is_literal(value: object) -> bool:
+    if isinstance(value, str):
+        return "{{" not in value and "{%" not in value
+    return isinstance(value, (int, float, list, tuple, dict))
+
+
+def _call(function: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any], context: Any) -> Any:
+    """As PythonOperator calls it: with the context keys that it names, or all of them for **kwargs."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(args)]
+    offered = {key: context[key] for key in context if (takes_all or key in parameters) and key not in positional}
+    result = function(*args, **{**offered, **kwargs})
+    if inspect.iscoroutine(result):
+        import asyncio
+
+        return asyncio.run(result)
+    return result

@@ -1,0 +1,260 @@
+"""The operator, the decorator and the listener, under one real `airflow dags test`."""
+
+import json
+import socket
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import gpucal_flow as gc
+from tests.support.airflows import Airflow
+from tests.support.driver import Script, uuid_of
+from tests.support.waiting import problems
+
+pytestmark = [pytest.mark.compat, pytest.mark.xdist_group("dags-test"), pytest.mark.timeout(600)]
+
+DAGS = """
+import os, time
+from datetime import timedelta
+from pathlib import Path
+try:
+    from airflow.sdk import DAG, task
+    from airflow.providers.standard.operators.bash import BashOperator
+    from airflow.providers.standard.operators.python import PythonOperator
+    from airflow.providers.standard.sensors.python import PythonSensor
+except ImportError:
+    from airflow import DAG
+    from airflow.decorators import task
+    from airflow.operators.bash import BashOperator
+    from airflow.operators.python import PythonOperator
+    from airflow.sensors.python import PythonSensor
+from gpucal_flow.airflow import GpuCheckOperator as Check
+
+HOME = Path(os.environ["AIRFLOW_HOME"])
+NO_WAIT = {"retries": 1, "retry_delay": timedelta(0)}
+
+def work(first, second, ti, params):
+    time.sleep(0.5)
+    return [first, second, ti.task_id, params["free"]]
+
+def fail():
+    time.sleep(0.5)
+    raise KeyError("mine")
+
+def chatter(ti):
+    for number in range(30):
+        ti.xcom_push(key="count", value=number)
+        time.sleep(0.1)
+    return "done"
+
+def drain(context, profile):
+    (HOME / "drained").write_text(f"{context['ti'].task_id} {profile.status}")
+    raise RuntimeError("the callback is broken too")
+
+class SlurmOperator(PythonOperator): ...
+
+with DAG("d", params={"free": 10}):
+    Check(task_id="gate", min_gpus=2, gpu_name="a100|l4", min_driver_version="550.54", min_compute_capability=8.0,
+          max_temperature_c=70, min_free_memory_gib="{{ params.free }}")
+    Check(task_id="refused", min_gpus=3, gpu_name="L40S", min_driver_version="600", min_compute_capability="9.0",
+          max_temperature_c=50, min_free_memory_gib=20, on_unhealthy=drain, retry_on_failure=False,
+          python_callable=(HOME / "ran").touch, **NO_WAIT)
+    Check(task_id="retried", min_gpus=3, **NO_WAIT)
+    Check(task_id="bad_template", min_gpus="{{ ds_nodash[:0] }}many", **NO_WAIT)
+    Check(task_id="callable", python_callable=work, op_args=["{{ 1 + 1 }}"], op_kwargs={"second": "b"}, interval=0.1,
+          artifact_path=f"file://{HOME}/profiles")
+    Check(task_id="raises", python_callable=fail)
+    Check(task_id="times_out", python_callable=lambda: time.sleep(60), execution_timeout=timedelta(seconds=4))
+    Check(task_id="chatters", python_callable=chatter)
+    Check(task_id="bash", bash_command="sleep 0.5; echo first; echo $WORD {{ params.free }}", env={"WORD": "last"})
+    Check(task_id="bash_fails", bash_command="exit 7")
+    Check(task_id="bash_skips", bash_command="exit 99")
+    Check(task_id="unwritable", python_callable=lambda: "fine", artifact_path="file:///dev/null/profiles")
+    Check.partial(task_id="mapped_gate").expand(min_gpus=[1, 2])
+
+    @task
+    def sizes(): return [2, 3]
+    @task
+    def needed(): return 2
+    @task.gpu_profile(interval=0.1, min_gpus=needed())
+    def square(size, ti=None): return size * size
+    square.expand(size=sizes())
+
+    BashOperator(task_id="by_queue", queue="gpu", bash_command="sleep 1; echo {{ params.free }}")
+    PythonOperator(task_id="by_queue_fails", queue="gpu", python_callable=fail)
+    PythonOperator(task_id="not_chosen", python_callable=lambda: 1)
+    PythonSensor(task_id="sensor", queue="gpu", python_callable=lambda: True)
+    SlurmOperator(task_id="elsewhere", queue="gpu", python_callable=lambda: 1)
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(library, tmp_path_factory):
+    home = tmp_path_factory.mktemp("airflow")
+    with socket.socket(type=socket.SOCK_DGRAM) as statsd:
+        statsd.bind(("127.0.0.1", 0))
+        airflow = Airflow(
+            home,
+            DAGS,
+            **Script(home / "script", library).gpus(2).environment,
+            AIRFLOW__GPUCAL__PROFILE_QUEUES="cpu-big, gpu",
+            AIRFLOW__GPUCAL__SKIP_OPERATORS="SlurmOperator",
+            AIRFLOW__GPUCAL__INTERVAL="0.2",
+            AIRFLOW__METRICS__STATSD_ON="true",
+            AIRFLOW__METRICS__STATSD_HOST="127.0.0.1",
+            AIRFLOW__METRICS__STATSD_PORT=str(statsd.getsockname()[1]),
+            AIRFLOW__METRICS__METRICS_ALLOW_LIST=r"gpucal\..*callable",
+        ).migrate()
+        airflow.log = airflow.command("airflow", "dags", "test", "d").stdout
+        statsd.setblocking(False)
+        airflow.metrics = []
+        with pytest.raises(BlockingIOError):  # noqa: PT012
+            while True:
+                airflow.metrics.append(statsd.recv(4096).decode())
+    assert airflow.state("gate")[0], airflow.log
+    return airflow
+
+
+def test_alone_it_is_a_gate_that_says_what_it_checked(ran):
+    assert ran.state("gate")[0] == "success"
+    profile = gc.load(ran.xcom("gate"))
+    asked = {"gpu-count", "gpu-name", "driver-version", "compute-capability", "max-temperature", "free-memory"}
+    assert asked <= {finding.id for finding in profile.findings if finding.status == "pass"}
+    assert [device.uuid for device in profile.devices] == [uuid_of(0), uuid_of(1)]
+
+
+def test_a_refusal_gives_actual_against_expected_and_the_work_does_not_run(ran):
+    for words in (
+        "Expected at least 3 GPUs, found 2",
+        "expected L40S, found NVIDIA L4",
+        "expected at least 600, found 580.105.08",
+        "expected at least 9.0, found 8.9",
+        "expected at most 50 °C, found 61 °C",
+        "expected at least 20 GiB, found 13.1 GiB",
+    ):
+        assert words in ran.log
+    assert ran.xcom("refused")["status"] == "fail"
+    assert not (ran.home / "ran").exists()
+    assert (ran.home / "drained").read_text() == "refused fail"
+
+
+def test_retry_on_failure_decides_whether_a_refusal_is_retried(ran):
+    assert (ran.state("refused"), ran.state("retried")) == (("failed", 1), ("failed", 2))
+
+
+def test_a_template_that_renders_to_nonsense_fails_by_name(ran):
+    assert ran.state("bad_template") == ("failed", 1)
+    assert "min_gpus must be a number from 0 to 10000, not 'many'" in ran.log
+
+
+def test_a_callable_gets_its_arguments_and_context_and_returns_its_result(ran):
+    assert ran.xcom("callable", "return_value") == ["2", "b", "callable", 10]
+    profile = ran.xcom("callable")
+    assert (profile["state"], profile["interval_s"], profile["context"]["attempt"]) == ("finished", 0.1, 1)
+    assert profile["devices"][0]["summary"]["utilization_pct"]["mean"] == 80
+    assert "gpucal: Busy: 80%" in ran.log
+
+
+@pytest.mark.parametrize(
+    ("task_id", "error"),
+    [("raises", "KeyError: 'mine'"), ("times_out", "AirflowTaskTimeout"), ("bash_fails", "exit code 7")],
+)
+def test_the_profile_is_pushed_when_the_work_fails(ran, task_id, error):
+    assert ran.state(task_id)[0] == "failed"
+    assert ran.xcom(task_id)["state"] == "failed"
+    assert error in ran.xcom(task_id)["error"]
+
+
+def test_under_dag_test_the_tasks_own_writes_are_not_disturbed(ran):
+    assert (ran.xcom("chatters", "return_value"), ran.xcom("chatters", "count")) == ("done", 29)
+
+
+def test_a_command_returns_its_last_line_and_can_skip(ran):
+    assert ran.xcom("bash", "return_value") == "last 10"
+    assert (ran.state("bash_skips")[0], ran.xcom("bash_skips")["state"]) == ("skipped", "finished")
+
+
+def test_artifact_path_gets_the_full_profile_and_its_page(ran):
+    (path,) = (ran.home / "profiles").glob("d/*/callable/try_1.json")
+    assert ran.xcom("callable")["context"]["artifact"].endswith("callable/try_1.json")
+    assert "memory_clock_mhz" in gc.load(path).devices[0].series
+    assert gc.load(path.with_suffix(".html")).devices[0].summary == gc.load(ran.xcom("callable")).devices[0].summary
+
+
+def test_unwritable_storage_costs_only_the_stored_copy(ran):
+    assert (ran.state("unwritable")[0], ran.xcom("unwritable", "return_value")) == ("success", "fine")
+    assert ran.xcom("unwritable")["context"]["artifact"] is None
+    assert ran.log.count("could not write") == 1
+
+
+def test_the_decorator_maps_and_takes_xcom_arguments(ran):
+    assert [ran.xcom("square", "return_value", index) for index in (0, 1)] == [4, 9]
+    assert ran.xcom("square", map_index=1)["context"]["task"].endswith("/square/1")
+    assert ran.xcom("square", map_index=1)["context"]["requested_gpus"] == 2
+    assert [ran.xcom("mapped_gate", map_index=index)["criteria"]["min_gpus"] for index in (0, 1)] == [1, 2]
+
+
+def test_the_listener_profiles_chosen_tasks_and_leaves_templates_and_results_alone(ran):
+    assert ran.xcom("by_queue", "return_value") == "10"
+    assert ran.xcom("by_queue")["interval_s"] == 0.2
+    assert problems(gc.load(ran.xcom("by_queue"))) == {}
+    assert (ran.state("by_queue_fails")[0], ran.xcom("by_queue_fails")["error"]) == ("failed", "KeyError: 'mine'")
+    assert "cannot be called outside" not in ran.log
+
+
+@pytest.mark.parametrize("task_id", ["not_chosen", "sensor", "elsewhere"])
+def test_the_listener_skips_the_rest(ran, task_id):
+    assert (ran.state(task_id)[0], ran.xcom(task_id)) == ("success", None)
+
+
+def test_the_key_figures_reach_statsd(ran):
+    assert "airflow.gpucal.utilization_pct.d.callable:80.0|g" in ran.metrics
+    assert "airflow.gpucal.gpus.d.callable:2|g" in ran.metrics
+
+
+def test_a_dag_file_that_imports_us_does_no_gpu_work(ran):
+    code = """import json, sys
+from airflow.models.baseoperator import BaseOperator
+before = set(sys.modules)
+from gpucal_flow.airflow import GpuCheckOperator
+GpuCheckOperator(task_id="t", min_gpus=2)
+print(json.dumps(sorted(set(sys.modules) - before)))"""
+    imported = json.loads(ran.command(sys.executable, "-c", code).stdout.splitlines()[-1])
+    heavy = (
+        "pynvml",
+        "torch",
+        "matplotlib",
+        "metaflow",
+        "gpucal_flow.api",
+        "gpucal_flow.sources",
+        "gpucal_flow.report",
+    )
+    assert "gpucal_flow.airflow.operators" in imported
+    assert [name for name in imported if name.startswith(heavy)] == []
+
+
+def test_wrong_arguments_fail_when_the_dag_is_defined(ran):
+    code = """from gpucal_flow.airflow import GpuCheckOperator
+for wrong in ({"min_gpus": -1}, {"min_driver_version": 550.9}, {"interval": 0}, {"on_unhealthy": "drain"},
+              {"python_callable": print, "bash_command": "true"}):
+    try: GpuCheckOperator(task_id="t", **wrong)
+    except ValueError as error: print("refused:", error)"""
+    refusals = [line for line in ran.command(sys.executable, "-c", code).stdout.splitlines() if "refused:" in line]
+    names = ["min_gpus", "min_driver_version", "interval", "on_unhealthy", "bash_command"]
+    assert [name in line for name, line in zip(names, refusals, strict=True)] == [True] * 5
+
+
+def test_the_provider_declares_its_config_section(ran):
+    assert "profile_dag_tags" in ran.command("airflow", "config", "list", "--section", "gpucal").stdout
+
+
+@pytest.mark.skipif(metadata.version("apache-airflow") < "3", reason="the example is written for Airflow 3")
+def test_the_example_dag_passes(driver, tmp_path):
+    example = (Path(__file__).parents[2] / "examples" / "gpu_dag.py").read_text()
+    airflow = Airflow(tmp_path / "home", example).migrate()
+    done = airflow.command("airflow", "dags", "test", "gpu_example")
+    assert done.returncode == 0, done.stdout
+    assert airflow.xcom("evaluate", "return_value", 1) == "model.pt on test"
+    assert len(json.dumps(airflow.xcom("train"))) < 64_000

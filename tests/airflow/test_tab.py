@@ -1,0 +1,215 @@
+"""One real `airflow standalone`, under a base URL, with Chromium in front of it."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+import gpucal_flow as gc
+from tests.support.airflows import Airflow
+from tests.support.driver import H100, Script, uuid_of
+from tests.support.waiting import samplers, wait_for
+
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("standalone"), pytest.mark.timeout(600)]
+
+MARKUP = "<img src=x onerror=top.ran=1></script><script>top.ran=1</script>"
+DAGS = f"""
+import os, sys, time
+from datetime import timedelta
+from pathlib import Path
+from airflow.providers.standard.operators.bash import BashOperator
+from airflow.sdk import DAG, task
+from gpucal_flow.airflow import GpuCheckOperator
+
+HOME = Path(os.environ["AIRFLOW_HOME"])
+
+def until_told(ti):
+    (HOME / f"{{ti.task_id}}.pid").write_text(str(os.getpid()))
+    while not (HOME / f"{{ti.task_id}}.stop").exists():
+        time.sleep(0.1)
+    return "done"
+
+with DAG("live"):
+    @task.gpu_profile(min_gpus=2)
+    def train(ti=None):
+        until_told(ti)
+        raise RuntimeError({MARKUP!r})
+    train()
+
+with DAG("various"):
+    @task.gpu_profile(retries=1, retry_delay=timedelta(0))
+    def flaky(ti=None):
+        assert ti.try_number == 2
+    @task.gpu_profile
+    def shard(number): pass
+    @task
+    def plain(): pass
+    flaky(), shard.expand(number=[7, 8]), plain()
+    BashOperator(task_id="remote", bash_command="gpucal run --xcom /dev/stdout -- sleep 1")
+    BashOperator(task_id="listened", queue="gpu", bash_command="sleep 1")
+
+with DAG("faults"):
+    for name in ("killed", "marked", "terminated"):
+        GpuCheckOperator(task_id=name, python_callable=until_told)
+    GpuCheckOperator(task_id="shell", bash_command="echo $PPID > $AIRFLOW_HOME/shell.pid; sleep 600")
+    GpuCheckOperator(task_id="late", python_callable=until_told, execution_timeout=timedelta(seconds=10))
+
+with DAG("stall"):
+    GpuCheckOperator(task_id="stalled", python_callable=until_told)
+"""
+
+
+@pytest.fixture(scope="module")
+def airflow(library, tmp_path_factory, browser):
+    home = tmp_path_factory.mktemp("standalone")
+    script = Script(home / "script", library).gpus(2, H100, utilization="square 35 97 9 0.7").set(1, name=MARKUP)
+    with Airflow(home, DAGS, **script.environment, AIRFLOW__GPUCAL__PROFILE_QUEUES="gpu").standalone(
+        "/flow"
+    ) as running:
+        running.script = script
+        yield running
+
+
+@pytest.fixture
+def open_tab(airflow, page):
+    page.set_default_timeout(90_000)
+    airflow.log_in(page)
+
+    def go(path):
+        page.goto(f"{airflow.url}/dags/{path}")
+        return page.frame_locator("iframe")
+
+    return go
+
+
+def snapshot(airflow, dag_id, task_id, try_number=1):
+    path = f"/api/v2/dags/{dag_id}/dagRuns/r/taskInstances/{task_id}/state-store/gpu_profile.try_{try_number}"
+    return (airflow.request(path)[1] or {}).get("value")
+
+
+def has_readings(airflow, dag_id, task_id):
+    devices = (snapshot(airflow, dag_id, task_id) or {}).get("devices")
+    return devices and devices[0]["summary"]
+
+
+def ends(airflow, task_id, state, map_index=-1):
+    wait_for(lambda: airflow.state(task_id, map_index)[0] == state, 240, 0.5)
+
+
+def test_the_tab_grows_live_ends_with_a_failed_tasks_report_and_is_closed_to_strangers(
+    airflow, open_tab, page, browser, tmp_path
+):
+    airflow.trigger("live")
+    open_tab("live/runs/r/tasks/train")
+    page.get_by_role("link", name="GPU", exact=True).click()
+    tab = page.frame_locator("iframe")
+    line = tab.locator(".lead .line").first
+    points = line.get_attribute("d").count("L")
+    assert tab.locator(".state").inner_text() == "live"
+    wait_for(lambda: line.get_attribute("d").count("L") > points)
+
+    (airflow.home / "train.stop").touch()
+    tab.locator(".state.failed").wait_for()
+    assert MARKUP in tab.locator("main").inner_text()
+    ends(airflow, "train", "failed")
+    assert airflow.xcom("train")["state"] == "failed"
+
+    with page.expect_download() as download:
+        tab.get_by_role("button", name="Download report").click()
+    download.value.save_as(tmp_path / "report.html")
+    assert gc.load(tmp_path / "report.html").to_dict() == gc.load(airflow.xcom("train")).to_dict()
+
+    def background():
+        return tab.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+
+    assert background() == "rgb(255, 255, 255)"
+    page.evaluate("document.documentElement.classList.replace('light', 'dark')")
+    wait_for(lambda: background() == "rgb(17, 22, 29)")
+    assert page.evaluate("window.ran") is None
+
+    stranger = browser.new_page()
+    answers = []
+    stranger.on("response", lambda response: answers.append((response.status, response.text())))
+    stranger.goto(f"{airflow.url}/gpucal/tab?dag=live&run=r&task=train&map=-1")
+    stranger.get_by_text("Log in to Airflow").wait_for()
+    task = f"{airflow.url}/api/v2/dags/live/dagRuns/r/taskInstances/train"
+    for path in ("xcomEntries/gpu_profile", "state-store", "state-store/gpu_profile.try_1"):
+        assert stranger.request.get(f"{task}/{path}").status == 401
+    assert {status for status, _ in answers} == {200, 401}
+    assert not any(uuid_of(0) in body for _, body in answers)
+
+    stranger.goto((tmp_path / "report.html").as_uri())
+    assert stranger.locator(".lead .line").count() == 4
+    assert stranger.evaluate("window.ran") is None
+    stranger.close()
+
+
+def test_tries_mapped_tasks_returned_profiles_the_empty_state_and_the_runs_list(airflow, open_tab, page):
+    airflow.trigger("various")
+    for task_id, index in (("flaky", -1), ("shard", 0), ("shard", 1), ("plain", -1), ("remote", -1), ("listened", -1)):
+        ends(airflow, task_id, "success", index)
+
+    tab = open_tab("various/runs/r/tasks/flaky/plugin/gpu")
+    tab.locator(".state.finished").wait_for()
+    tab.get_by_label("Try").select_option("1")
+    tab.locator(".state.failed").wait_for()
+    assert tab.locator(".facts").inner_text().startswith("try 1")
+
+    assert open_tab("various/runs/r/tasks/remote/plugin/gpu").locator("h1").inner_text() == "sleep"
+    empty = open_tab("various/runs/r/tasks/plain/plugin/gpu").locator(".empty")
+    assert "@task.gpu_profile" in empty.inner_text()
+
+    tab = open_tab("various/runs/r/plugin/gpus")
+    tab.locator("tbody tr").first.wait_for()
+    assert tab.get_by_role("link").all_inner_texts() == ["flaky", "listened", "remote", "shard [0]", "shard [1]"]
+    assert "50.8 of 79.6 GiB" in tab.locator("tbody tr").nth(1).inner_text()
+    tab.get_by_role("link", name="shard [1]").click()
+    page.wait_for_url("**/shard/mapped/1/plugin/gpu")
+    assert tab.locator("h1").inner_text() == "various/r/shard/1"
+
+
+def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):
+    airflow.trigger("faults")
+    for task_id in ("killed", "marked", "terminated", "shell"):
+        wait_for(lambda task_id=task_id: has_readings(airflow, "faults", task_id), 240, 0.5)
+    for task_id, number in (("killed", signal.SIGKILL), ("terminated", signal.SIGTERM), ("shell", signal.SIGTERM)):
+        os.kill(int((airflow.home / f"{task_id}.pid").read_text()), number)
+    marked = "/api/v2/dags/faults/dagRuns/r/taskInstances/marked"
+    assert airflow.request(marked, {"new_state": "failed"}, "PATCH")[0] == 200
+
+    # Airflow lets a Python task carry on after SIGTERM, and has a shell command stopped.
+    (airflow.home / "terminated.stop").touch()
+    ends(airflow, "terminated", "success")
+    assert airflow.xcom("terminated")["state"] == "finished"
+    for task_id in ("shell", "late"):
+        ends(airflow, task_id, "failed")
+        assert airflow.xcom(task_id)["state"] == snapshot(airflow, "faults", task_id)["state"] == "failed"
+    for task_id in ("killed", "marked"):
+        ends(airflow, task_id, "failed")
+        tab = open_tab(f"faults/runs/r/tasks/{task_id}/plugin/gpu")
+        assert tab.locator(".state").inner_text() == "stopped reporting"
+        assert tab.locator(".lead .line").count() == 4
+    wait_for(lambda: not samplers(airflow.script), 120)
+
+
+def test_an_api_server_that_stalls_for_a_minute_costs_no_reading(airflow):
+    airflow.trigger("stall")
+    wait_for(lambda: has_readings(airflow, "stall", "stalled"), 240, 0.5)
+    servers = [pid for pid, command in airflow.processes().items() if "api_server" in command.replace("-", "_")]
+    for pid in servers:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(60)  # the fault itself, not a wait for something
+    before = airflow.state("stalled")
+    for pid in servers:
+        os.kill(pid, signal.SIGCONT)
+    assert servers
+    assert before == ("running", 1)
+
+    (airflow.home / "stalled.stop").touch()
+    ends(airflow, "stalled", "success")
+    profile = airflow.xcom("stalled")
+    assert airflow.xcom("stalled", "return_value") == "done"
+    assert profile["devices"][0]["summary"]["power_w"]["covered_s"] > profile["duration_s"] - 3 > 57
+    assert len(json.dumps(profile)) < 64_000

@@ -1,0 +1,140 @@
+"""A real Airflow in a folder of its own, on loopback only."""
+
+import contextlib
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from tests.support.waiting import free_port, wait_for
+
+BIN = Path(sys.executable).parent
+PASSWORD = "only-for-this-test"
+# `airflow standalone` has no option to keep its log servers, which bind every interface, from starting.
+STANDALONE = """
+import sys
+from airflow.__main__ import main
+from airflow.cli.commands import standalone_command as module
+start = module.SubCommand.__init__
+def without_log_server(self, parent, name, command, env):
+    start(self, parent, name, command + ["--skip-serve-logs"] * (name in ("scheduler", "triggerer")), env)
+module.SubCommand.__init__ = without_log_server
+sys.argv = ["airflow", "standalone"]
+main()
+"""
+
+
+class Airflow:
+    def __init__(self, home, dags, **environment):
+        self.home = Path(home)
+        (self.home / "dags").mkdir(parents=True)
+        (self.home / "dags" / "dags.py").write_text(textwrap.dedent(dags))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW", "GPUCAL_", "CUDA_VISIBLE"))}
+        self.environment = inherited | {
+            "AIRFLOW_HOME": str(self.home),
+            "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+            "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
+            "AIRFLOW__USAGE_DATA_COLLECTION__ENABLED": "false",
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "NO_PROXY": "127.0.0.1,localhost",
+            **environment,
+        }
+        self.url = self._token = None
+
+    def command(self, *arguments):
+        """Returns the finished process, with all of its output in `stdout`."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(arguments, env=self.environment, cwd=self.home, check=False, **options)
+
+    def migrate(self):
+        done = self.command("airflow", "db", "migrate")
+        assert done.returncode == 0, done.stdout
+        return self
+
+    def state(self, task_id, map_index=-1):
+        """(state, try number)"""
+        query = "select state, try_number from task_instance where task_id = ? and map_index = ?"
+        return self._row(query, task_id, map_index) or (None, 0)
+
+    def xcom(self, task_id, key="gpu_profile", map_index=-1):
+        row = self._row(
+            "select cast(value as text) from xcom where task_id = ? and key = ? and map_index = ?",
+            task_id,
+            key,
+            map_index,
+        )
+        return row and json.loads(row[0])
+
+    def _row(self, query, *values):
+        with contextlib.closing(sqlite3.connect(self.home / "airflow.db", timeout=30)) as database:
+            return database.execute(query, values).fetchone()
+
+    @contextlib.contextmanager
+    def standalone(self, prefix=""):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}{prefix}"
+        (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps({"admin": PASSWORD}))
+        self.environment |= {
+            "AIRFLOW__API__HOST": "127.0.0.1",
+            "AIRFLOW__API__PORT": str(port),
+            "AIRFLOW__API__BASE_URL": self.url,
+            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "AIRFLOW__CORE__PARALLELISM": "6",
+        }
+        with (self.home / "standalone.log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", STANDALONE], env=self.environment, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            login = {"username": "admin", "password": PASSWORD}
+            self._token = wait_for(lambda: self.request("/auth/token", login)[1], 240, 1)["access_token"]
+            yield self
+        finally:
+            for pid in self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.process.wait()
+
+    def processes(self):
+        """Standalone and its descendants: {pid: command line}."""
+        import psutil
+
+        found = {}
+        top = psutil.Process(self.process.pid)
+        for process in (top, *top.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                found[process.pid] = " ".join(process.cmdline())
+        return found
+
+    def request(self, path, body=None, method=None):
+        """Returns (status, JSON), as the admin once logged in."""
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        )
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), headers, method=method)
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            return error.code, None
+        except OSError:
+            return None, None
+
+    def trigger(self, dag_id):
+        """Starts the run "r"."""
+        wait_for(lambda: self.request(f"/api/v2/dags/{dag_id}")[0] == 200, 120, 1)
+        status, _ = self.request(f"/api/v2/dags/{dag_id}/dagRuns", {"dag_run_id": "r", "logical_date": None})
+        assert status == 200
+
+    def log_in(self, page):
+        page.goto(self.url + "/")
+        page.locator("input[name=username]").fill("admin")
+        page.locator("input[name=password]").fill(PASSWORD)
+        page.locator("button[type=submit]").click()
+        page.get_by_role("link", name="Dags").first.wait_for()
