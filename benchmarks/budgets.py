@@ -44,7 +44,8 @@ def usage():
     tasks = Path("/proc/self/task").iterdir()
     children = [pid for task in tasks for pid in (task / "children").read_text().split()]
     samplers = [pid for pid in children if b"sampler" in Path(f"/proc/{pid}/cmdline").read_bytes()]
-    sampler_s = sum(int(path.read_text().split()[0]) for pid in samplers for path in Path(f"/proc/{pid}").glob("task/*/schedstat"))
+    threads = [path for pid in samplers for path in Path(f"/proc/{pid}").glob("task/*/schedstat")]
+    sampler_s = sum(int(path.read_text().split()[0]) for path in threads)
     resident = lambda pid: int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
     return [time.process_time(), sampler_s / 1e9, resident("self"), sum(map(resident, samplers))]
 

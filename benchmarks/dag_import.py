@@ -23,7 +23,5 @@ if __name__ == "__main__":
         environment = os.environ | {"AIRFLOW_HOME": home}
         outputs = [subprocess.check_output([sys.executable, "-c", CODE], env=environment) for _ in range(7)]
     airflow_ms, ours_ms = (1000 * statistics.median(float(out.split()[i]) for out in outputs) for i in (-2, -1))
-    print(
-        f"Airflow takes {airflow_ms:.0f} ms to import, and GpuCheckOperator {ours_ms:.0f} ms more ({ours_ms / airflow_ms:.1%})"
-    )
+    print(f"Airflow imports in {airflow_ms:.0f} ms; our operator adds {ours_ms:.0f} ms ({ours_ms / airflow_ms:.1%})")
     sys.exit(ours_ms > 50)

@@ -14,9 +14,7 @@ if __name__ == "__main__":
     if not found["devices"]:
         os.environ["GPUCAL_SIMULATE"] = "unused-gpu"
         print("This machine has no GPU, so the demo uses simulated ones (GPUCAL_SIMULATE=unused-gpu).")
-    print(
-        f"The step takes 30 s. To watch its card live, run this in another terminal:\n  {shlex.join(FLOW)} card server\n"
-    )
+    print(f"The step takes 30 s. To watch its card live, run in another terminal:\n  {shlex.join(FLOW)} card server\n")
     sys.stdout.flush()
     subprocess.run([*FLOW, "run"], check=True)
     subprocess.run([*FLOW, "--quiet", "card", "get", "train", "demo-card.html"], check=True)

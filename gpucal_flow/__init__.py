@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 __all__ = ["GpucalError", "Profile", "__version__", "gpu_profile", "gpu_profile_all", "load", "profile"]
 
 # Makes Metaflow put this whole package, page and all, into a remote task's code package.
-METAFLOW_PACKAGE_POLICY = "include"
+# The second name is what 2.16 looks for.
+METAFLOW_PACKAGE_POLICY = METAFLOW_PACKAGE = "include"
 
 _HOMES = {
     "GpucalError": "record.errors",

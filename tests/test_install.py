@@ -50,4 +50,6 @@ def test_it_installs_and_runs_the_example(driver, tmp_path, kind):
     assert str(site) in run(python, "-c", "import gpucal_flow; print(gpucal_flow.__file__)", **options)
     assert "Busy: 80%" in run(python, "train_flow.py", "run", "--seconds", "1", **options)
     assert "NVIDIA L4" in run(python, "train_flow.py", "card", "get", "train", **options)
+    shipped = run(python, "train_flow.py", "package", "list", "--archive", **options)
+    assert all(f"gpucal_flow/{name}" in shipped for name in ("report/static/page.js", "_shipped/pynvml.py"))
     assert "NVIDIA L4" in run(python.with_name("gpucal"), "doctor", **options)

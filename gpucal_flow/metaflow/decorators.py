@@ -68,8 +68,10 @@ class gpu_profile_all(FlowMutator):
             raise GpuProfileError("@gpu_profile_all goes on the flow's class; for one step, use @gpu_profile")
         super().__init__(*args, **kwargs)
         _check_early("@gpu_profile_all", (), kwargs)
+        self._arguments = kwargs
 
     def init(self, *args: Any, **kwargs: Any) -> None:
+        """Called with any Config values filled in."""
         _parse("@gpu_profile_all", args, kwargs)
         self._arguments = kwargs
 
@@ -87,6 +89,8 @@ def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str,
     options = _parse(decorator, args, kwargs)
     if not any(name == "card" and given.get("type") == CARD_TYPE for name, _, _, given in step.decorator_specs):
         step.add_decorator("card", deco_kwargs={"type": CARD_TYPE, "id": CARD_ID, "refresh_interval": 0})
+    if not hasattr(StepMutator, "add_to_package"):
+        internals.mend_an_early_release(step, _binding_to_ship)
     plain = {name: value if isinstance(value, _PLAIN) else str(value) for name, value in kwargs.items()}
     watch = {**plain, "requested_gpus": _requested_gpus(step)}
     step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)

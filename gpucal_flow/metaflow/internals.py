@@ -83,6 +83,23 @@ def may_be_a_join(mutable_step: Any) -> bool:
     return True
 
 
+def mend_an_early_release(mutable_step: Any, files: Callable[[], Iterable[tuple[str, str]]]) -> None:
+    """Have our card's decorator do two things that Metaflow 2.16 does not do for mutators and wrappers.
+
+    It asks only classic decorators what to add to the code package. And it fails any wrapped step whose
+    function @parallel or @catch has replaced, for want of a `name` on the replacement.
+    """
+
+    def named(function: Any, *args: Any) -> Any:
+        if not hasattr(function, "name"):
+            function.name = current.step_name
+        return function
+
+    with contextlib.suppress(*MOVED):
+        card = _ours_among(mutable_step._my_step.decorators)
+        card.add_to_package, card.task_decorate = files, named
+
+
 def may_conflict(inputs: Iterable[Any], name: str) -> bool:
     """Whether a join's inputs hold different artifacts of this name. It compares hashes and loads none."""
     with contextlib.suppress(*MOVED):
@@ -95,4 +112,8 @@ def _decorators(flow: Any) -> list[Any]:
 
 
 def _card_decorator(flow: Any) -> Any:
-    return next(d for d in _decorators(flow) if d.name == "card" and d.attributes["type"] == CARD_TYPE)
+    return _ours_among(_decorators(flow))
+
+
+def _ours_among(decorators: Iterable[Any]) -> Any:
+    return next(d for d in decorators if d.name == "card" and d.attributes["type"] == CARD_TYPE)

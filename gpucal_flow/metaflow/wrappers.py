@@ -52,11 +52,12 @@ class GpuJoinGuard(UserStepDecorator):
     A merge skips names that are already set, so those that conflict are set for as long as the body runs.
     """
 
-    def init(self, names: list[str]) -> None:
-        self._names = names
+    def init(self, **kwargs: Any) -> None:
+        """Metaflow insists on this; `pre_step` reads the arguments."""
 
     def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> None:
-        self._held = [name for name in self._names if inputs is not None and internals.may_conflict(inputs, name)]
+        names = self.get_args_kwargs()[1]["names"]
+        self._held = [name for name in names if inputs is not None and internals.may_conflict(inputs, name)]
         for name in self._held:
             setattr(flow, name, None)
 

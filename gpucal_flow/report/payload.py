@@ -53,7 +53,12 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator
         yield {**smallest, "report": report, "devices": devices}
         devices = devices[: len(devices) // 2]
         note = f"only {len(devices)} of {len(recording.devices)} GPUs fit in this summary"
-        report = {**report, "facts": [*smallest["report"]["facts"], note]}
+        report = {
+            **report,
+            "facts": [*smallest["report"]["facts"], note],
+            "gpu_labels": report["gpu_labels"][: len(devices)],
+            "table": {**report["table"], "rows": report["table"]["rows"][: len(devices)]},
+        }
 
 
 def _essentials(subject: _M) -> _M:

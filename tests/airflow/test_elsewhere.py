@@ -12,9 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_the_remote_examples_parse_and_the_listener_leaves_their_operators_alone(tmp_path):
     airflow = Airflow(
         tmp_path,
-        (EXAMPLES / "remote_dag.py")
-        .read_text()
-        .replace('with DAG("gpu_remote_example", tags=["example"]):', "with DAG('d', tags=['example']) as dag:"),
+        (EXAMPLES / "remote_dag.py").read_text().replace('["example"]):', '["example"]) as dag:'),
         AIRFLOW__GPUCAL__PROFILE_DAG_TAGS="example",
         AIRFLOW__GPUCAL__PROFILE_POOLS="gpus",
     )

@@ -66,7 +66,6 @@ with DAG("d", params={"free": 10}):
     Check(task_id="callable", python_callable=work, op_args=["{{ 1 + 1 }}"], op_kwargs={"second": "b"}, interval=0.1,
           artifact_path=f"file://{HOME}/profiles")
     Check(task_id="raises", python_callable=fail)
-    Check(task_id="times_out", python_callable=lambda: time.sleep(60), execution_timeout=timedelta(seconds=4))
     Check(task_id="chatters", python_callable=chatter)
     Check(task_id="bash", bash_command="sleep 0.5; echo first; echo $WORD {{ params.free }}", env={"WORD": "last"})
     Check(task_id="bash_fails", bash_command="exit 7")
@@ -87,6 +86,9 @@ with DAG("d", params={"free": 10}):
     PythonOperator(task_id="not_chosen", python_callable=lambda: 1)
     PythonSensor(task_id="sensor", queue="gpu", python_callable=lambda: True)
     SlurmOperator(task_id="elsewhere", queue="gpu", python_callable=lambda: 1)
+
+with DAG("alone"):  # on Airflow 2, a timeout ends the whole of `dags test`
+    Check(task_id="times_out", python_callable=lambda: time.sleep(60), execution_timeout=timedelta(seconds=4))
 """
 
 
@@ -105,9 +107,11 @@ def ran(library, tmp_path_factory):
             AIRFLOW__METRICS__STATSD_ON="true",
             AIRFLOW__METRICS__STATSD_HOST="127.0.0.1",
             AIRFLOW__METRICS__STATSD_PORT=str(statsd.getsockname()[1]),
+            AIRFLOW__METRICS__METRICS_USE_PATTERN_MATCH="true",
             AIRFLOW__METRICS__METRICS_ALLOW_LIST=r"gpucal\..*callable",
         ).migrate()
         airflow.log = airflow.command("airflow", "dags", "test", "d").stdout
+        airflow.command("airflow", "dags", "test", "alone")
         statsd.setblocking(False)
         airflow.metrics = []
         with pytest.raises(BlockingIOError):  # noqa: PT012
@@ -186,7 +190,8 @@ def test_artifact_path_gets_the_full_profile_and_its_page(ran):
 def test_unwritable_storage_costs_only_the_stored_copy(ran):
     assert (ran.state("unwritable")[0], ran.xcom("unwritable", "return_value")) == ("success", "fine")
     assert ran.xcom("unwritable")["context"]["artifact"] is None
-    assert ran.log.count("could not write") == 1
+    # Once, like the task's summary: Airflow 2 prints each record twice.
+    assert ran.log.count("could not write") == ran.log.count("/unwritable, try 1") > 0
 
 
 def test_the_decorator_maps_and_takes_xcom_arguments(ran):

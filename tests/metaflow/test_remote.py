@@ -12,6 +12,14 @@ import pytest
 from tests.support.driver import uuid_of
 from tests.support.flows import Flow, one_step
 
+# In Metaflow 2.16.0, `package save` calls what is a property.
+MEND_PACKAGE_SAVE = """
+import metaflow.package
+if "package" in sys.argv and metaflow.__version__ == "2.16.0":
+    blob = metaflow.package.MetaflowPackage.blob
+    metaflow.package.MetaflowPackage.blob = property(lambda self: lambda: blob.fget(self))
+"""
+
 
 def bare_python(folder):
     """An interpreter with only what Metaflow itself installs on a remote task."""
@@ -33,7 +41,7 @@ def test_it_runs_from_the_code_package_in_a_bare_interpreter(driver, tmp_path, d
         wait_for_card()
     """
     (tmp_path / "laptop").mkdir()
-    flow = Flow(tmp_path / "laptop", one_step(decorators[1], body, before=decorators[0]))
+    flow = Flow(tmp_path / "laptop", one_step(decorators[1], body, before=MEND_PACKAGE_SAVE + decorators[0]))
     flow.run("package", "save", str(tmp_path / "code.tar"))
     remote = tmp_path / "unpacked"
     with tarfile.open(tmp_path / "code.tar") as package:
