@@ -1,7 +1,7 @@
 """One metric's history in constant memory: the stored forms, and the accumulator behind them."""
 
+import itertools
 import math
-import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -113,13 +113,13 @@ class History:
         self._previous_s = -_INF
 
     def summary(self) -> Summary:
-        covered_s = math.fsum(self._weight)
+        covered_s = sum(self._weight)
         levels = sorted(self._levels.values())
         low, mean, p50, p95, high, last, covered_s = (
             round(figure, _SUMMARY_DIGITS)
             for figure in (
                 min(self._low),
-                math.fsum(self._sum) / covered_s,
+                sum(self._sum) / covered_s,
                 _percentile(levels, 0.50 * covered_s),
                 _percentile(levels, 0.95 * covered_s),
                 max(self._high),
@@ -133,12 +133,12 @@ class History:
         """At most `points` buckets. Series of one run share a step, because `duration_s` decides it."""
         width = _merge_width(max(duration_s, self._previous_s), self._step_s, points)
         lows, highs, sums, weights = self._merged(width)
-        return Series(
-            self._step_s * width,
-            _rounded((v if v != _INF else None for v in lows), self._digits),
-            _rounded((s / w if w else None for s, w in zip(sums, weights, strict=True)), self._digits),
-            _rounded((v if v != -_INF else None for v in highs), self._digits),
-        )
+        means = [total / weight if weight else None for total, weight in zip(sums, weights, strict=True)]
+        columns = [_rounded(column, self._digits) for column in (lows, means, highs)]
+        if points == MAX_BUCKETS:  # let equal values share one object: it is most of our memory at the end
+            shared: dict[float | None, float | None] = {}
+            columns = [[shared.setdefault(value, value) for value in column] for column in columns]
+        return Series(self._step_s * width, *columns)
 
     def _append(self, buckets: int, low: float, high: float, total: float, weight: float) -> None:
         for _ in range(buckets):
@@ -153,18 +153,22 @@ class History:
 
     def _merged(self, width: int) -> list[Sequence[float]]:
         columns: list[Sequence[float]] = [self._low, self._high, self._sum, self._weight]
-        picks: list[Callable[[float, float], float]] = [min, max, operator.add, operator.add]
         while width > 1:
-            columns = [_pairwise(column, pick) for column, pick in zip(columns, picks, strict=True)]
+            lows, highs, sums, weights = map(_pairs, columns, (_INF, -_INF, 0.0, 0.0))
+            # Every live snapshot comes through here, and a comparison is three times as fast as min().
+            columns = [
+                [a if a < b else b for a, b in lows],
+                [a if a > b else b for a, b in highs],
+                [a + b for a, b in sums],
+                [a + b for a, b in weights],
+            ]
             width //= 2
         return columns
 
 
-def _pairwise(values: Sequence[float], pick: Callable[[float, float], float]) -> list[float]:
-    merged = list(map(pick, values[::2], values[1::2]))
-    if len(values) % 2:
-        merged.append(values[-1])
-    return merged
+def _pairs(values: Sequence[float], empty: float) -> Iterable[tuple[float, float]]:
+    one_by_one = iter(values)
+    return itertools.zip_longest(one_by_one, one_by_one, fillvalue=empty)
 
 
 def _merge_width(duration_s: float, step_s: float, points: int) -> int:
@@ -175,8 +179,11 @@ def _merge_width(duration_s: float, step_s: float, points: int) -> int:
 
 
 def _rounded(values: Iterable[float | None], digits: int) -> list[float | None]:
-    places = digits or None  # whole numbers become ints, which are a third of the size to store
-    return [None if value is None else round(value, places) for value in values]
+    """No value here is negative. Whole numbers become ints, which are a third of the size to store."""
+    if not digits:
+        return [None if v is None or not 0 <= v < _INF else int(v + 0.5) for v in values]
+    scale = 10**digits
+    return [None if v is None or not 0 <= v < _INF else int(v * scale + 0.5) / scale for v in values]
 
 
 def _percentile(levels: list[list[float]], wanted_s: float) -> float:
