@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from gpucal_flow.record.version import __version__
 
 if TYPE_CHECKING:
+    from gpucal_flow.api.checking import check
     from gpucal_flow.api.loading import load
     from gpucal_flow.api.result import Profile
     from gpucal_flow.api.watch import profile
     from gpucal_flow.metaflow.decorators import gpu_profile, gpu_profile_all
     from gpucal_flow.record.errors import GpucalError
 
-__all__ = ["GpucalError", "Profile", "__version__", "gpu_profile", "gpu_profile_all", "load", "profile"]
+__all__ = ["GpucalError", "Profile", "__version__", "check", "gpu_profile", "gpu_profile_all", "load", "profile"]
 
 # Makes Metaflow put this whole package, page and all, into a remote task's code package.
 # The second name is what 2.16 looks for.
@@ -25,6 +26,7 @@ METAFLOW_PACKAGE_POLICY = METAFLOW_PACKAGE = "include"
 _HOMES = {
     "GpucalError": "record.errors",
     "Profile": "api.result",
+    "check": "api.checking",
     "gpu_profile": "metaflow.decorators",
     "gpu_profile_all": "metaflow.decorators",
     "load": "api.loading",

@@ -76,3 +76,13 @@ def test_doctor_times_the_real_calls(gpucal):
     print(found["call_s"], [device["gaps"] for device in found["devices"]])
     assert (found["driver"]["state"], found["simulated"]) == ("ready", False)
     assert found["call_s"]["memory"] > 0
+
+
+@pytest.mark.parametrize("level", ["passive", "smoke", "burn"])
+def test_each_check_level_passes_on_a_sound_gpu(gpucal, torch, level):
+    """This process's own CUDA context, if it has one by now, is the only other user."""
+    done = gpucal("check", "--level", level, "--json", "--set", "burn_s=20", "--set", "allow_processes=python*,pytest")
+    profile = gc.load(done.stdout)
+    print(profile, [(device.condition, device.probe) for device in profile.devices])
+    assert [f for f in problems(profile).values() if f.status != "warn" or f.blame == "hardware"] == []
+    assert all((device.probe is None) is (level == "passive") for device in profile.devices)

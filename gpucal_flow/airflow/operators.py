@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.airflow import compat
+from gpucal_flow.api.criteria import check_names, resolve_criteria
 from gpucal_flow.monitor.settings import resolve_settings
-from gpucal_flow.record.criteria import parse_criteria
 from gpucal_flow.record.errors import GpucalError
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gpucal_flow.api.result import Profile
 
 THRESHOLDS = (
+    "level",
     "min_gpus",
     "min_free_memory_gib",
     "max_temperature_c",
@@ -30,7 +31,9 @@ class GpuCheckOperator(compat.BaseOperator):
 
     The profile goes to the XCom key ``gpu_profile`` whatever happens. The task returns the work's result.
 
-    :param min_gpus: the fewest GPUs that the task must see (templated)
+    :param level: ``"passive"`` (the default), ``"smoke"`` or ``"burn"`` (templated)
+    :param check_options: any other threshold, ``skip``, or ``config`` for a TOML file on the worker (templated)
+    :param min_gpus: the fewest GPUs that the task must see; 1 by default (templated)
     :param min_free_memory_gib: the free memory that each must have (templated)
     :param max_temperature_c: the hottest that each may be (templated)
     :param gpu_name: words that each one's name must contain; ``|`` separates choices (templated)
@@ -49,7 +52,7 @@ class GpuCheckOperator(compat.BaseOperator):
 
     template_fields: Sequence[str] = (
         *THRESHOLDS,
-        *("op_args", "op_kwargs", "bash_command", "env", "samples_path", "artifact_path", "conn_id"),
+        *("check_options", "op_args", "op_kwargs", "bash_command", "env", "samples_path", "artifact_path", "conn_id"),
     )
     template_fields_renderers = {"op_args": "py", "op_kwargs": "py", "bash_command": "bash", "env": "json"}  # noqa: RUF012
     shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs", "on_unhealthy")
@@ -58,7 +61,9 @@ class GpuCheckOperator(compat.BaseOperator):
     def __init__(
         self,
         *,
-        min_gpus: int | str = 1,
+        level: str | None = None,
+        check_options: Mapping[str, Any] | None = None,
+        min_gpus: int | str | None = None,
         min_free_memory_gib: float | str | None = None,
         max_temperature_c: float | str | None = None,
         gpu_name: str | None = None,
@@ -78,6 +83,8 @@ class GpuCheckOperator(compat.BaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.level = level
+        self.check_options = check_options
         self.min_gpus = min_gpus
         self.min_free_memory_gib = min_free_memory_gib
         self.max_temperature_c = max_temperature_c
@@ -102,7 +109,7 @@ class GpuCheckOperator(compat.BaseOperator):
         from gpucal_flow.airflow.task_watch import TaskWatch
 
         try:
-            criteria = parse_criteria({name: getattr(self, name) for name in THRESHOLDS})
+            criteria = resolve_criteria(self._options())
             watch = TaskWatch(context, self.interval, self.samples_path, self.artifact_path, self.conn_id)
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
@@ -119,10 +126,15 @@ class GpuCheckOperator(compat.BaseOperator):
         if self._shell and self._shell.sub_process and self._shell.sub_process.poll() is None:
             self._shell.send_sigterm()
 
+    def _options(self) -> dict[str, Any]:
+        if _is_literal(self.check_options) and not isinstance(self.check_options, Mapping):
+            raise GpucalError(f"check_options must be a dict, not {self.check_options!r}")
+        others = self.check_options if isinstance(self.check_options, Mapping) else {}
+        return {**others, **{name: value for name in THRESHOLDS if (value := getattr(self, name)) is not None}}
+
     def _refuse_what_is_already_wrong(self) -> None:
         """Templates and XComArgs have no value yet; they are checked when the task runs."""
-        values = {name: getattr(self, name) for name in THRESHOLDS}
-        parse_criteria({name: value for name, value in values.items() if _is_literal(value)})
+        check_names({name: value if _is_literal(value) else None for name, value in self._options().items()})
         if self.interval is not None:
             resolve_settings(self.interval)
         if self.python_callable is not None and self.bash_command is not None:
@@ -162,7 +174,9 @@ class GpuCheckOperator(compat.BaseOperator):
 def _is_literal(value: object) -> bool:
     if isinstance(value, str):
         return "{{" not in value and "{%" not in value
-    return isinstance(value, (int, float, list, tuple, dict))
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_literal, value))
+    return isinstance(value, (int, float, dict))
 
 
 def _call(function: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any], context: Any) -> Any:

@@ -11,18 +11,17 @@ from typing import Any
 from urllib.parse import quote
 
 from gpucal_flow.airflow import compat
-from gpucal_flow.api.checking import refusal, run_check
+from gpucal_flow.api.checking import PROGRESS_S, Check, every, refusal
 from gpucal_flow.api.result import Profile, recording_of, report_of, xcom_of
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
 from gpucal_flow.monitor.publisher import Publisher
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.errors import describe
-from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Context
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.report.payload import XCOM
-from gpucal_flow.report.text import log_text
+from gpucal_flow.report.text import log_text, progress_line
 from gpucal_flow.stores.files import write_atomically
 
 XCOM_KEY = "gpu_profile"
@@ -50,7 +49,8 @@ class TaskWatch:
         is_mapped = ti.map_index is not None and ti.map_index >= 0
         self._names = [ti.dag_id, ti.run_id, ti.task_id, *([str(ti.map_index)] if is_mapped else [])]
         self._context = Context("airflow", "/".join(self._names), ti.try_number)
-        self._carried: list[Finding] = []
+        self._gate: Profile | None = None
+        self._watched: Check | Run | None = None
         self._publisher = Publisher("the GPU tab's snapshot", log.warning)
         # An async task's own writes fail, instead of waiting, while another thread has the channel.
         is_live = compat.HAS_TAB and compat.threads_may_write() and not getattr(ti.task, "is_async", False)
@@ -59,20 +59,19 @@ class TaskWatch:
     def gate(self, criteria: Criteria) -> tuple[Profile, str | None]:
         """Check the GPUs. Returns the result, and the reason to fail the task if there is one."""
         self._context = replace(self._context, requested_gpus=criteria.min_gpus or None)
-        profile = run_check(criteria, self._context)
-        self._carried = profile.findings
-        return profile, refusal(profile)
+        self._show_live(check := Check(criteria, self._context))
+        self._gate = check.run(every(PROGRESS_S, lambda recording: log.info("gpucal: %s", progress_line(recording))))
+        return self._gate, refusal(self._gate)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         settings = samples_for_task(self._settings, f"{self._context.task}/{self._context.attempt}")
-        run = Run(settings, self._context, self._carried)
+        run = Run(settings, self._context, self._gate)
         failure = None
         try:
             with _logged("start the GPU monitor"):
                 run.start()
-                if self._state_store is not None:
-                    self._publisher.start(lambda: self._store_snapshot(xcom_of(run.profile(XCOM))))
+                self._show_live(run)
             yield
         except BaseException as error:
             if not isinstance(error, (compat.AirflowSkipException, compat.TaskDeferred)):
@@ -98,6 +97,11 @@ class TaskWatch:
                 log.info("%s", line)
             with _logged("send the GPU metrics"):
                 self._send_metrics(profile)
+
+    def _show_live(self, watched: Check | Run) -> None:
+        is_first, self._watched = self._watched is None, watched
+        if is_first and self._state_store is not None:
+            self._publisher.start(lambda: self._store_snapshot(xcom_of((self._watched or watched).profile(XCOM))))
 
     def _store_snapshot(self, value: object) -> None:
         assert self._state_store is not None
@@ -128,7 +132,7 @@ class TaskWatch:
         devices = task_devices(recording)
         busy = [d.summary["utilization_pct"].mean for d in devices if "utilization_pct" in d.summary]
         peaks = [d.summary["memory_used_mib"].max for d in devices if "memory_used_mib" in d.summary]
-        joules = {d.mig_parent_uuid or d.uuid: d.energy_j for d in devices if d.energy_j is not None}
+        joules = {d.parent_uuid or d.uuid: d.energy_j for d in devices if d.energy_j is not None}
         figures = {
             "gpus": len(devices),
             "utilization_pct": fmean(busy) if busy else None,

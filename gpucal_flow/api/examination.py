@@ -2,14 +2,12 @@
 
 import time
 from dataclasses import dataclass, replace
-from importlib import metadata
 
 from gpucal_flow import health
 from gpucal_flow.api.result import Profile
-from gpucal_flow.api.watch import software
+from gpucal_flow.api.software import installed_version, software_stack
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
-from gpucal_flow.record.findings import apply_rules
 from gpucal_flow.record.recorder import Detail
 
 _INTERVAL_S, _LOOK_S = 0.2, 1.0
@@ -35,17 +33,10 @@ def examine() -> Examination:
         time.sleep(_LOOK_S)
     finally:
         monitor.stop()
-    recording = replace(monitor.snapshot(Detail(metrics=())), state="finished", software=software())
+    recording = replace(monitor.snapshot(Detail(metrics=())), state="finished", software=software_stack())
     return Examination(
-        Profile(recording, apply_rules(health.RUN_RULES, recording)),
+        Profile(recording, health.judge_health(health.RUN_RULES, recording)),
         round(waited_s, 3) if any(device.summary for device in recording.devices) else None,
         {call: round(seconds, 6) for call, seconds in monitor.call_times.items()},
-        {name: _version(name) for name in _PACKAGES},
+        {name: installed_version(name) for name in _PACKAGES},
     )
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from gpucal_flow.api.result import Profile, judge
+from gpucal_flow.api.result import Profile, judge, with_failure_cause
 from gpucal_flow.record import codec
 from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe, needs_extra
 from gpucal_flow.record.model import Recording
@@ -79,7 +79,9 @@ def _from_document(document: Any) -> Profile:
     if outerbounds.is_artifact(document):
         document = document[outerbounds.OUR_KEY]
     recording, findings = codec.decode(document)
-    return Profile(replace(recording, state="interrupted") if _fell_silent(recording) else recording, findings)
+    if _fell_silent(recording):
+        return with_failure_cause(replace(recording, state="interrupted"), findings)
+    return Profile(recording, findings)
 
 
 def _fell_silent(recording: Recording) -> bool:

@@ -6,7 +6,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from gpucal_flow import diagnosis, health
-from gpucal_flow.record import codec
+from gpucal_flow.health import post_mortem
+from gpucal_flow.record import codec, sharing
 from gpucal_flow.record.errors import needs_extra
 from gpucal_flow.record.findings import Finding, Status, apply_rules, overall_status, ranked
 from gpucal_flow.record.model import Device, Measured, Recording
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class Profile:
     """What the GPUs did during one run, and what gpucal makes of it.
 
-    Get one from `gpucal_flow.profile()` or `gpucal_flow.load()`.
+    Get one from `gpucal_flow.profile()`, `gpucal_flow.check()` or `gpucal_flow.load()`.
     """
 
     def __init__(self, recording: Recording, findings: Sequence[Finding]) -> None:
@@ -48,7 +49,8 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """The stored format: plain JSON types, which `gpucal_flow.load` opens again."""
-        return codec.encode(self._recording, self._findings)
+        document = codec.encode(self._recording, self._findings)
+        return sharing.with_content_id(document) if self._recording.criteria.level else document
 
     def to_html(self) -> str:
         """The report as one page that needs no network."""
@@ -96,11 +98,24 @@ class Profile:
 # For the adapters. These are functions so that Profile offers users only what the docs name.
 
 
-def judge(recording: Recording, carried: Sequence[Finding] = ()) -> Profile:
-    """Apply the rules of a run. `carried` are a gate's findings; a run's own replace those that they repeat."""
-    own = apply_rules((*health.RUN_RULES, *diagnosis.RULES), recording)
+def judge(recording: Recording, earlier: Sequence[Finding] = ()) -> Profile:
+    """Apply the rules of a run. `earlier` findings, such as a gate's, stay unless the run has more to say."""
+    own = [*health.judge_health(health.RUN_RULES, recording), *apply_rules(diagnosis.RULES, recording)]
     judged = {finding.id for finding in own}
-    return Profile(recording, [*own, *(finding for finding in carried if finding.id not in judged)])
+    faulted = {(finding.id, finding.subject) for finding in own if finding.status in ("warn", "fail")}
+    kept = (f for f in earlier if f.id not in judged or (f.status == "warn" and (f.id, f.subject) not in faulted))
+    return with_failure_cause(recording, [*own, *kept])
+
+
+def with_failure_cause(recording: Recording, findings: Sequence[Finding]) -> Profile:
+    def failure_cause(recording: Recording) -> list[Finding]:
+        return post_mortem.failure_cause(recording, findings)
+
+    return Profile(recording, [*findings, *apply_rules([failure_cause], recording)])
+
+
+def redact(profile: Profile) -> Profile:
+    return Profile(*codec.decode(sharing.redacted(profile.to_dict())))
 
 
 def recording_of(profile: Profile) -> Recording:

@@ -2,23 +2,20 @@
 
 import contextlib
 import os
-import platform
 import re
 import signal
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
-from gpucal_flow.api.result import Profile, judge
+from gpucal_flow.api.result import Profile, judge, recording_of
+from gpucal_flow.api.software import software_in_use
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.record.errors import GpucalError, describe
-from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Context, State
 from gpucal_flow.record.recorder import FULL, Detail
-from gpucal_flow.record.version import __version__
 
 
 def profile(*, interval: float | None = None, samples_path: str | os.PathLike[str] | None = None) -> "Watch":
@@ -54,10 +51,10 @@ class Watch:
 class Run:
     """One watched run. Every adapter drives one of these."""
 
-    def __init__(self, settings: Settings, context: Context, carried: Sequence[Finding] = ()) -> None:
+    def __init__(self, settings: Settings, context: Context, gate: Profile | None = None) -> None:
         self._settings = settings
         self._context = replace(context, samples_path=str(settings.samples_path) if settings.samples_path else None)
-        self._carried = carried
+        self._gate = gate
         self._monitor: Monitor | None = None
         self._pid = os.getpid()
         self._ending: tuple[State, str | None] = ("running", None)
@@ -83,25 +80,19 @@ class Run:
             raise GpucalError("a watch has a result only once its `with` block has begun, and in that process")
         state, error = self._ending
         recording = self._monitor.snapshot(detail)
-        recording = replace(recording, state=state, error=error, context=self._context, software=software())
-        return judge(recording, self._carried)
+        recording = replace(recording, state=state, error=error, context=self._context, software=software_in_use())
+        if self._gate is None:
+            return judge(recording)
+        # The gate's thresholds and skipped checks hold for the run too.
+        checked = recording_of(self._gate)
+        recording = replace(recording, criteria=replace(checked.criteria, level=None), simulated=checked.simulated)
+        return judge(recording, self._gate.findings)
 
 
 def failure_of(error: BaseException | None) -> str | None:
     if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
         return None
     return describe(error)
-
-
-def software() -> dict[str, str]:
-    """Versions, of what the work itself has imported: we import nothing to ask."""
-    found = {"gpucal": __version__, "python": platform.python_version()}
-    build = getattr(sys.modules.get("torch.version"), "__dict__", {})
-    if "cuda" in build and "hip" in build:  # absent while the work is still importing it
-        found["torch"] = str(build.get("__version__"))
-        kinds = (f"{kind} {build[kind]}" for kind in ("cuda", "hip", "xpu") if build.get(kind))
-        found["torch_build"] = next(kinds, "cpu")
-    return found
 
 
 def samples_for_task(settings: Settings, task: str) -> Settings:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import click
 
+from gpucal_flow.cli.check import check
 from gpucal_flow.cli.doctor import doctor
 from gpucal_flow.cli.report import report
 from gpucal_flow.cli.run import run
@@ -17,7 +18,7 @@ BAD_USAGE = 2
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[run, report, doctor])
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[run, report, check, doctor])
 @click.version_option(__version__, prog_name="gpucal")
 def gpucal() -> None:
     """Is this GPU fit to use, and is the work using it well?"""

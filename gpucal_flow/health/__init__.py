@@ -1,26 +1,86 @@
-"""Is this GPU fit to use? Pure rules over a Recording, one topic a file."""
+"""Is this GPU fit to use? Pure rules over a Recording, one topic a file. A rule's name is its check's id."""
 
-from gpucal_flow.health import driver, memory_errors, requirements, slowdown, xids
-from gpucal_flow.record.findings import Rule
+from collections.abc import Iterable
+
+from gpucal_flow.health import (
+    cooling,
+    driver,
+    kernel_log,
+    links,
+    memory_errors,
+    node,
+    occupancy,
+    probes,
+    requirements,
+    slowdown,
+    speed,
+    xids,
+)
+from gpucal_flow.record.findings import Finding, Rule, apply_rules, rule_id
+from gpucal_flow.record.model import Recording
 
 RUN_RULES: tuple[Rule, ...] = (
     driver.driver,
     driver.gpu_count,
     driver.device_lost,
     driver.driver_hang,
+    driver.driver_crash,
     driver.readings,
-    driver.torch_sees_gpu,
+    driver.recovery_action,
+    probes.torch_no_gpu,
     xids.xid,
+    kernel_log.kernel_log,
     memory_errors.ecc_uncorrected,
     memory_errors.ecc_corrected,
+    memory_errors.memory_repairs,
     slowdown.hardware_slowdown,
     slowdown.thermal_slowdown,
+    slowdown.temperature,
+    slowdown.power_limit,
+    links.pcie,
+    links.gpu_links,
+    links.fabric,
 )
 
-GATE_RULES: tuple[Rule, ...] = (
+CHECK_RULES: tuple[Rule, ...] = (
+    *RUN_RULES,
     requirements.free_memory,
     requirements.max_temperature,
     requirements.gpu_name,
     requirements.driver_version,
     requirements.compute_capability,
+    occupancy.gpu_busy,
+    node.rdma,
+    node.memlock,
+    node.open_files,
+    node.shm,
+    node.time_sync,
+    probes.smoke,
+    probes.burn,
+    probes.wrong_results,
+    speed.gemm_speed,
+    speed.memory_bandwidth,
+    speed.host_copy,
+    cooling.cooling,
 )
+
+CHECK_IDS = tuple(rule_id(rule) for rule in CHECK_RULES)
+
+
+def judge_health(rules: Iterable[Rule], recording: Recording) -> list[Finding]:
+    skip = recording.criteria.skip
+    findings = apply_rules((rule for rule in rules if rule_id(rule) not in skip), recording)
+    findings += [Finding(check, "skipped", check, "Skipped on request.") for check in skip]
+    # Whatever was skipped, a node on which no GPU was read does not pass.
+    if not any(device.summary for device in recording.devices) and not any(map(_is_doubt, findings)):
+        findings.append(Finding("no-gpu", "unknown", "No GPU has been read", "There is nothing to judge."))
+    return findings
+
+
+def is_unsettled(recording: Recording) -> bool:
+    """Whether something was seen that is a fault only if it lasts."""
+    return any(device.held_s or slowdown.was_slowed(device) for device in recording.devices)
+
+
+def _is_doubt(finding: Finding) -> bool:
+    return finding.status in ("unknown", "fail") and not finding.optional

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpucal_flow.health.verdicts import REPLACE_NODE
+from gpucal_flow.health.verdicts import REPLACE_NODE, Unread, Verdict, each_gpu
 from gpucal_flow.record.findings import Finding, Status
-from gpucal_flow.record.model import Event, Recording
+from gpucal_flow.record.model import Device, Event, Recording
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.record.wording import counted, duration
 
@@ -87,21 +87,29 @@ def device_lost(recording: Recording) -> Iterator[Finding]:
 
 
 def driver_hang(recording: Recording) -> Iterator[Finding]:
+    return _outages(recording, "driver-hang", "A driver call hung")
+
+
+def driver_crash(recording: Recording) -> Iterator[Finding]:
+    return _outages(recording, "driver-crash", "A driver call crashed")
+
+
+def _outages(recording: Recording, kind: str, title: str) -> Iterator[Finding]:
+    if not (events := recording.events_of(kind)):
+        return
+    first, times = events[0], sum(event.count for event in events)
+    where = f" on {label}" if (label := recording.label_of(first.subject)) else ""
     set_aside = "".join(f" Then {event.detail}." for event in _first_of_each(recording.events_of("set-aside")))
-    for kind, title in (("driver-hang", "A driver call hung"), ("driver-crash", "A driver call crashed")):
-        if events := recording.events_of(kind):
-            first, times = events[0], sum(event.count for event in events)
-            where = f" on {label}" if (label := recording.label_of(first.subject)) else ""
-            yield Finding(
-                kind,
-                "warn",
-                title,
-                f"At {duration(first.t_s)}{where}, {first.detail} ({counted(times, 'time')} in all).{set_aside}",
-                "The work was not held up. If its own CUDA calls stall too, move to another node.",
-                "environment",
-                first.subject,
-                {"count": times},
-            )
+    yield Finding(
+        kind,
+        "fail" if recording.criteria.level and kind == "driver-hang" and times > 1 else "warn",
+        title,
+        f"At {duration(first.t_s)}{where}, {first.detail} ({counted(times, 'time')} in all).{set_aside}",
+        "Only our sampler was affected. If the work's own CUDA calls stall too, move to another node.",
+        "environment",
+        first.subject,
+        {"count": times},
+    )
 
 
 def readings(recording: Recording) -> Iterator[Finding]:
@@ -127,18 +135,17 @@ def readings(recording: Recording) -> Iterator[Finding]:
         )
 
 
-def torch_sees_gpu(recording: Recording) -> Iterator[Finding]:
-    software = recording.software
-    if recording.devices and not recording.simulated and software.get("torch_build") == "cpu":
-        yield Finding(
-            "torch-no-gpu",
-            "warn",
-            "torch cannot use the GPU",
-            f"The driver sees {counted(len(recording.devices), 'GPU')}, but torch {software.get('torch')} "
-            "is a CPU-only build.",
-            "Install a CUDA build of torch. Under @pypi or @conda, check which build was resolved.",
-            "environment",
-        )
+def recovery_action(recording: Recording) -> Iterator[Finding]:
+    def judge(device: Device) -> Verdict:
+        advice = device.condition.recovery_action
+        if advice is None:
+            return Unread("this driver does not give it")
+        if advice == "none":
+            return None
+        message, action = f"The driver's own advice is to {advice}.", f"Use another node, and {advice}."
+        return Finding("recovery-action", "fail", f"{device.label} needs recovery", message, action, "hardware")
+
+    return each_gpu(recording, "recovery-action", judge, what="The driver's recovery advice", passed="None needed")
 
 
 def _first_of_each(events: list[Event]) -> list[Event]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from gpucal_flow.health.verdicts import REPLACE_NODE, Verdict, each_gpu, unread
+from gpucal_flow.health.verdicts import REPLACE_NODE, Unread, Verdict, each_gpu, unread
 from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.wording import counted, duration
 
-# Healthy cards gather thousands over months. This many in one run, this fast, is a failing cell.
-_MANY_CORRECTED = 1000
+# A long run may gather many corrected errors slowly, and that is no fault.
 _FAST_CORRECTED_PER_S = 1.0
 
 
@@ -41,7 +40,9 @@ def ecc_corrected(recording: Recording) -> Iterator[Finding]:
         counter = device.counters.get("ecc_corrected")
         if counter is None:
             return unread(device, "ecc_corrected")
-        if counter.change < max(_MANY_CORRECTED, _FAST_CORRECTED_PER_S * recording.duration_s):
+        if counter.change <= max(
+            recording.criteria.max_new_corrected_errors, _FAST_CORRECTED_PER_S * recording.duration_s
+        ):
             return None
         return Finding(
             "ecc-corrected",
@@ -55,3 +56,29 @@ def ecc_corrected(recording: Recording) -> Iterator[Finding]:
         )
 
     return each_gpu(recording, "ecc-corrected", judge, what="Corrected ECC errors", passed="No fast growth")
+
+
+def memory_repairs(recording: Recording) -> Iterator[Finding]:
+    """Ampere and later remap rows; older cards, and AMD's, retire pages. A finished repair is no fault."""
+    criteria = recording.criteria
+
+    def judge(device: Device) -> Verdict:
+        state = device.condition
+        if state.repair_pending is None:
+            return Unread("the card does not report them")
+        rows, pages = state.remapped_rows or 0, state.retired_pages or 0
+        done = (
+            counted(pages, "page") + " retired" if state.remapped_rows is None else counted(rows, "row") + " remapped"
+        )
+        if state.remap_failed or rows >= criteria.max_remapped_rows or pages >= criteria.max_retired_pages:
+            why = "A repair has failed" if state.remap_failed else "It has used up its spare memory"
+            title = f"The memory of {device.label} is worn out"
+            return Finding("memory-repairs", "fail", title, f"{why}, with {done}.", REPLACE_NODE, "hardware")
+        if state.repair_pending:
+            title, message = f"{device.label} has a memory repair pending", f"It has {done}; new work is not affected."
+            return Finding(
+                "memory-repairs", "warn", title, message, "Have the GPU reset when it is next free.", "hardware"
+            )
+        return None
+
+    return each_gpu(recording, "memory-repairs", judge, what="Memory repairs", passed="None pending or failed")

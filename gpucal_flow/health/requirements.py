@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from gpucal_flow.health.verdicts import Unread, Verdict, each_gpu, unread
 from gpucal_flow.record.findings import Finding
-from gpucal_flow.record.model import Context, Device, Recording
+from gpucal_flow.record.model import Device, Recording
 
 _OTHER_WORKER = "Send the task to a worker that has such a GPU, or relax the requirement."
 Outcome = tuple[bool, str] | Unread
@@ -18,10 +17,10 @@ def free_memory(recording: Recording) -> Iterator[Finding]:
         return
 
     def measure(device: Device) -> Outcome:
-        used = device.summary.get("memory_used_mib")
-        if used is None or used.last is None or device.memory_usable_mib is None:
+        used_mib = device.at_rest.memory_used_mib if device.at_rest else None
+        if used_mib is None or device.memory_usable_mib is None:
             return unread(device, "memory_used_mib")
-        free_gib = max(device.memory_usable_mib - used.last, 0) / 1024
+        free_gib = max(device.memory_usable_mib - used_mib, 0) / 1024
         return free_gib >= wanted, f"{int(free_gib * 10) / 10} GiB"  # rounded down, never up to the limit
 
     action = "Stop the process that holds the memory, or use a larger GPU."
@@ -33,10 +32,10 @@ def max_temperature(recording: Recording) -> Iterator[Finding]:
         return
 
     def measure(device: Device) -> Outcome:
-        now = device.summary.get("temperature_c")
-        if now is None or now.last is None:
+        now_c = device.at_rest.temperature_c if device.at_rest else None
+        if now_c is None:
             return unread(device, "temperature_c")
-        return now.last <= wanted, f"{now.last:.0f} °C"
+        return now_c <= wanted, f"{now_c:.0f} °C"
 
     action = "Let the GPU cool after the previous job, or have its cooling checked."
     yield from _require(recording, "max-temperature", "Temperature", f"at most {wanted:g} °C", measure, action)
@@ -108,8 +107,7 @@ def _require(
             evidence={"expected": expected, "actual": actual},
         )
 
-    every_gpu = replace(recording, context=Context(requested_gpus=len(recording.devices)))
-    return each_gpu(every_gpu, check, judge, what=what, passed=f"As asked: {expected}", asked_for=True)
+    return each_gpu(recording, check, judge, what=what, passed=f"As asked: {expected}", asked_for=True)
 
 
 def _at_least(actual: str | None, wanted: str) -> Outcome:

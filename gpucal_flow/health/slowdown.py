@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpucal_flow.health.verdicts import Verdict, each_gpu, unread
+from gpucal_flow.health.verdicts import Unread, Verdict, each_gpu, unread
 from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.metrics import HARDWARE_SLOWDOWNS
 from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.wording import duration
 
-# Healthy cards show these for an instant, so only an unbroken run of polls counts.
-SUSTAINED_S = 3.0
 _WORDS = {
     "hardware_slowdown": "a hardware slowdown",
     "hardware_thermal": "overheating",
@@ -23,7 +21,7 @@ def hardware_slowdown(recording: Recording) -> Iterator[Finding]:
         if "throttle_reasons" in device.gaps:
             return unread(device, "throttle_reasons")
         # The general bit accompanies the other two, so name a specific cause where there is one.
-        if not (reason := _sustained(device, HARDWARE_SLOWDOWNS[::-1])):
+        if not (reason := _sustained(device, HARDWARE_SLOWDOWNS[::-1], recording)):
             return None
         cause = "power supply" if reason == "power_brake" else "cooling and power supply"
         return Finding(
@@ -43,7 +41,7 @@ def thermal_slowdown(recording: Recording) -> Iterator[Finding]:
     def judge(device: Device) -> Verdict:
         if "throttle_reasons" in device.gaps:
             return unread(device, "throttle_reasons")
-        if not (reason := _sustained(device, ["software_thermal"])):
+        if not (reason := _sustained(device, ["software_thermal"], recording)):
             return None
         temperature = device.summary.get("temperature_c")
         peak = f", at up to {temperature.max:.0f} °C" if temperature else ""
@@ -60,6 +58,55 @@ def thermal_slowdown(recording: Recording) -> Iterator[Finding]:
     return each_gpu(recording, "thermal-slowdown", judge, what="Thermal slowdown", passed="None that lasted")
 
 
-def _sustained(device: Device, reasons: Sequence[str]) -> str | None:
-    lasted = (r for r in reasons if r in device.throttle and device.throttle[r].longest_s >= SUSTAINED_S)
-    return next(lasted, None)
+def temperature(recording: Recording) -> Iterator[Finding]:
+    def judge(device: Device) -> Verdict:
+        read, limit_c = device.summary.get("temperature_c"), device.condition.temperature_limit_c
+        if read is None or limit_c is None:
+            return Unread("the card does not give its limit") if read else unread(device, "temperature_c")
+        if read.p95 <= limit_c:
+            return None
+        return Finding(
+            "temperature",
+            "warn",
+            f"{device.label} is too hot",
+            f"It reached {read.max:.0f} °C, and its own limit is {limit_c:.0f} °C.",
+            "Have the node's cooling checked.",
+            "hardware",
+            evidence={"max_c": read.max, "limit_c": limit_c},
+        )
+
+    return each_gpu(recording, "temperature", judge, what="Temperature", passed="Within the card's own limit")
+
+
+def power_limit(recording: Recording) -> Iterator[Finding]:
+    def judge(device: Device) -> Verdict:
+        limit, default_w = device.summary.get("power_limit_w"), device.condition.default_power_limit_w
+        if limit is None or default_w is None:
+            return Unread("the card does not give it")
+        if not is_power_lowered(device):
+            return None
+        return Finding(
+            "power-limit",
+            "warn",
+            f"{device.label} has a lowered power limit",
+            f"It may draw {limit.last:.0f} W, against a default of {default_w:.0f} W, so it is slower.",
+            "If the site means this, skip the power-limit check.",
+            "environment",
+            evidence={"limit_w": limit.last, "default_w": default_w},
+        )
+
+    return each_gpu(recording, "power-limit", judge, what="Power limit", passed="At its default")
+
+
+def is_power_lowered(device: Device) -> bool:
+    limit, default_w = device.summary.get("power_limit_w"), device.condition.default_power_limit_w
+    return bool(limit and limit.last and default_w and limit.last < default_w - 1)
+
+
+def was_slowed(device: Device) -> bool:
+    return not device.throttle.keys().isdisjoint(_WORDS)
+
+
+def _sustained(device: Device, reasons: Sequence[str], recording: Recording) -> str | None:
+    least_s = recording.criteria.sustained_s
+    return next((r for r in reasons if r in device.throttle and device.throttle[r].longest_s >= least_s), None)

@@ -25,6 +25,12 @@ def unread(device: Device, key: str) -> Unread:
 Verdict = Finding | Unread | None
 
 
+def peers_of(device: Device, recording: Recording) -> list[Device]:
+    """The other cards of exactly its model."""
+    card = device.parent_uuid or device.uuid
+    return [d for d in recording.devices if d.name and d.name == device.name and (d.parent_uuid or d.uuid) != card]
+
+
 def each_gpu(
     recording: Recording,
     check: str,

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from metaflow import FlowMutator, StepMutator
 from metaflow.exception import MetaflowException
 
+from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.metaflow import internals
-from gpucal_flow.metaflow.options import Options, parse_options
+from gpucal_flow.metaflow.options import Options, parse_options, shipped_config
 from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuWatch
 from gpucal_flow.monitor.child import SHIPPED_BINDING, binding_path
 from gpucal_flow.record.errors import GpucalError
@@ -35,6 +37,10 @@ class gpu_profile(StepMutator):
         The start of those two names.
     samples_path : str, optional
         Also stream every reading to this CSV file.
+    check : str, optional
+        Check the GPUs at the level "passive", "smoke" or "burn" first, and fail the step if they are unfit.
+    check_options : dict, optional
+        The check's thresholds, `skip`, or `config` for a TOML file.
     max_memory_mb : int, optional
         Accepted from flows written for the Outerbounds profiler. It has no effect.
     """
@@ -57,7 +63,7 @@ class gpu_profile(StepMutator):
         _attach("@gpu_profile", mutable_step, *self.get_args_kwargs())
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
-        return _binding_to_ship()
+        return _files_to_ship(self.get_args_kwargs()[1])
 
 
 class gpu_profile_all(FlowMutator):
@@ -81,7 +87,7 @@ class gpu_profile_all(FlowMutator):
                 _attach("@gpu_profile_all", step, (), self._arguments)
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
-        return _binding_to_ship()
+        return _files_to_ship(self._arguments)
 
 
 def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -90,14 +96,20 @@ def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str,
     if not any(name == "card" and given.get("type") == CARD_TYPE for name, _, _, given in step.decorator_specs):
         step.add_decorator("card", deco_kwargs={"type": CARD_TYPE, "id": CARD_ID, "refresh_interval": 0})
     if not hasattr(StepMutator, "add_to_package"):
-        internals.mend_an_early_release(step, _binding_to_ship)
-    plain = {name: value if isinstance(value, _PLAIN) else str(value) for name, value in kwargs.items()}
-    watch = {**plain, "requested_gpus": _requested_gpus(step)}
+        internals.mend_an_early_release(step, lambda: _files_to_ship(kwargs))
+    watch = {**_plain(kwargs), "requested_gpus": _requested_gpus(step)}
     step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)
     for _, other in step.flow.steps if options.artifacts else ():
         if internals.may_be_a_join(other):
             names = {*(_arguments_of(GpuJoinGuard, other) or {}).get("names", ()), *(options.artifacts or ())}
             other.add_decorator(GpuJoinGuard, deco_kwargs={"names": sorted(names)}, duplicates=step.OVERRIDE)
+
+
+def _plain(value: Any) -> Any:
+    """Metaflow stores a decorator's arguments as JSON."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    return value if isinstance(value, _PLAIN) else sorted(value) if isinstance(value, set) else str(value)
 
 
 def _arguments_of(decorator: Any, step: Any) -> Mapping[str, Any] | None:
@@ -129,12 +141,17 @@ def _check_early(decorator: str, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 def _parse(decorator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     try:
-        return parse_options(args, kwargs)
+        options = parse_options(args, kwargs)
+        if options.check is not None:
+            resolve_criteria(options.check)
+        return options
     except GpucalError as error:
         raise GpuProfileError(f"{decorator}: {error}") from None
 
 
-def _binding_to_ship() -> Iterator[tuple[str, str]]:
+def _files_to_ship(kwargs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Metaflow packages our files but not our dependencies, and nvidia-ml-py is one file."""
     if (path := binding_path()) and path.is_file():
         yield str(path), SHIPPED_BINDING
+    if (check := parse_options((), kwargs).check) and "config" in check:
+        yield str(Path(check["config"]).expanduser()), shipped_config(kwargs["check_options"]["config"])

@@ -4,12 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpucal_flow.api.criteria import check_names
+from gpucal_flow.monitor.child import PACKAGE
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.record.arguments import as_flag, as_number, require_known
 from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.sharing import digest
 from gpucal_flow.stores.metaflow_tasks import DEFAULT_PREFIX
 
-ARGUMENTS = ("interval", "include_artifacts", "artifact_prefix", "max_memory_mb", "samples_path")
+ARGUMENTS = (
+    "interval",
+    "include_artifacts",
+    "artifact_prefix",
+    "max_memory_mb",
+    "samples_path",
+    "check",
+    "check_options",
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class Options:
     settings: Settings
     artifacts: tuple[str, str] | None
     """The names for the GPU count and for the data; None if no artifacts are wanted."""
+    check: dict[str, Any] | None
+    """The gate's level and options; None if there is no gate."""
 
 
 def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
@@ -31,4 +44,22 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     as_number("max_memory_mb", kwargs.get("max_memory_mb", 100), 1, 1e9)
     wanted = as_flag("include_artifacts", kwargs.get("include_artifacts", True))
     settings = resolve_settings(kwargs.get("interval"), kwargs.get("samples_path"))
-    return Options(settings, (f"{prefix}num_gpus", f"{prefix}data") if wanted else None)
+    return Options(settings, (f"{prefix}num_gpus", f"{prefix}data") if wanted else None, _check(kwargs))
+
+
+def shipped_config(path: object) -> str:
+    """Where a check's TOML file travels in the code package, beside our own files."""
+    return f"gpucal_flow/_shipped/{digest(str(path))}.toml"
+
+
+def _check(kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    level, options = kwargs.get("check"), kwargs.get("check_options") or {}
+    if not isinstance(options, Mapping):
+        raise GpucalError(f"check_options must be a dict, not {options!r}")
+    if str(level).lower() == "false" or (level is None and not options):
+        return None
+    check = {**options, **({} if str(level).lower() in ("none", "true") else {"level": level})}
+    check_names(check)
+    if "config" in check and (shipped := PACKAGE.parent / shipped_config(check["config"])).is_file():
+        check["config"] = shipped
+    return check

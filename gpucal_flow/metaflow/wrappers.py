@@ -1,14 +1,18 @@
 """What runs around a step's body, in the task's own process."""
 
 import atexit
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from metaflow import Task, UserStepDecorator, current
+from metaflow.exception import MetaflowException
 
-from gpucal_flow.api.result import Profile, card_of, judge, recording_of, report_of
+from gpucal_flow.api.checking import PROGRESS_S, Check, every, refusal
+from gpucal_flow.api.criteria import resolve_criteria
+from gpucal_flow.api.result import Profile, card_of, recording_of, report_of, with_failure_cause
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.options import Options, parse_options
@@ -18,27 +22,40 @@ from gpucal_flow.record.errors import describe, warn
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.payload import CARD
 from gpucal_flow.report.sections import LINK_NAMES
-from gpucal_flow.report.text import log_text
+from gpucal_flow.report.text import log_text, progress_line
 from gpucal_flow.stores import outerbounds
 from gpucal_flow.stores.metaflow_tasks import CARD_TYPE, latest_card
 
 
+class GpuCheckFailed(MetaflowException):
+    headline = "The GPU check failed"
+
+
 class GpuWatch(UserStepDecorator):
-    """Added by @gpu_profile. Whatever goes wrong in here, the step's outcome is its own."""
+    """Added by @gpu_profile. Only a check that the user asked for can change the step's outcome."""
 
     _task: "_WatchedTask | None" = None
 
     def init(self, **kwargs: Any) -> None:
         """Metaflow insists on this; `pre_step` reads the arguments."""
 
-    def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> None:
+    def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> Callable[..., None] | None:
+        """Returns what to run in place of the body, if the gate stays shut."""
         _, kwargs = self.get_args_kwargs()
         requested_gpus = kwargs.pop("requested_gpus", None)
+        options, reason = parse_options((), kwargs), None
         try:
-            self._task = _WatchedTask(flow, parse_options((), kwargs), requested_gpus)
-            self._task.begin()
-        except Exception as error:  # noqa: BLE001
+            self._task = _WatchedTask(flow, options, requested_gpus)
+            reason = self._task.begin()
+        except Exception as error:
+            if options.check is not None:  # a check that could not run has not passed
+                raise
             warn(f"this step is not profiled ({describe(error)})")
+
+        def refuse(*flow_and_inputs: Any) -> None:
+            raise GpuCheckFailed(reason)
+
+        return refuse if reason else None
 
     def post_step(self, step_name: str, flow: Any, exception: Exception | None = None) -> Any:
         if self._task:
@@ -77,39 +94,57 @@ class _WatchedTask:
         self._is_fallback = internals.is_catch_fallback(flow)
         self._ended = False
         artifact = options.artifacts and options.artifacts[1]
-        context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
-        self._run = Run(samples_for_task(options.settings, f"{current.pathspec}/{current.retry_count}"), context)
+        self._context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
+        self._options = options
+        self._pid = os.getpid()
+        self._watched: Check | Run | None = None
 
-    def begin(self) -> None:
+    def begin(self) -> str | None:
+        """Returns why the body must not run, if it must not."""
         if self._is_fallback:
-            return
-        self._run.start()
-        self._publisher.start(lambda: self._write_card(card_of(self._run.profile(CARD))))
+            return None
         internals.call_before_artifacts_are_saved(self._flow, lambda: self.end(sys.exc_info()[1]))
         atexit.register(self.end, None)  # finishes at least the card, if that hook is not to be had
+        gate = None
+        if self._options.check is not None:
+            criteria = resolve_criteria(self._options.check, default_min_gpus=self._context.requested_gpus or 1)
+            self._show_live(check := Check(criteria, self._context))
+            gate = check.run(
+                every(PROGRESS_S, lambda recording: print(f"gpucal: {progress_line(recording)}", flush=True))
+            )
+            if reason := refusal(gate):
+                return reason
+        task = f"{current.pathspec}/{current.retry_count}"
+        run = Run(samples_for_task(self._options.settings, task), self._context, gate)
+        run.start()
+        self._show_live(run)
+        return None
 
     def end(self, error: BaseException | None) -> None:
-        if self._ended or self._run.is_in_a_fork():
+        if self._ended or os.getpid() != self._pid:  # a forked worker inherits our hooks
             return
         self._ended = True
         try:
             with alarm_paused():
-                if profile := self._killed_attempt() if self._is_fallback else self._finished(error):
+                if isinstance(self._watched, Run):
+                    self._watched.stop(failure_of(error))
+                if profile := self._watched.profile() if self._watched else self._killed_attempt():
                     self._keep(profile)
         except Exception as fault:  # noqa: BLE001
             warn(f"the profile could not be finished ({describe(fault)})")
 
-    def _finished(self, error: BaseException | None) -> Profile:
-        self._run.stop(failure_of(error))
-        return self._run.profile()
+    def _show_live(self, watched: Check | Run) -> None:
+        is_first, self._watched = self._watched is None, watched
+        if is_first:
+            self._publisher.start(lambda: self._write_card(card_of((self._watched or watched).profile(CARD))))
 
     def _killed_attempt(self) -> Profile | None:
         """The body does not run in @catch's last attempt, so keep what the killed one left in its card."""
-        card = latest_card(Task(current.pathspec), up_to_attempt=current.retry_count)
+        card = latest_card(Task(current.pathspec), up_to_attempt=current.retry_count) if self._is_fallback else None
         if card is None:
             return None
         recording, findings = codec.decode(card)
-        return judge(replace(recording, state="interrupted"), findings)
+        return with_failure_cause(replace(recording, state="interrupted"), findings)
 
     def _keep(self, profile: Profile) -> None:
         if self._artifacts:

@@ -16,7 +16,7 @@ from gpucal_flow.monitor.breadcrumb import Breadcrumb, Call
 from gpucal_flow.monitor.wire import Orders
 from gpucal_flow.record.plain import to_plain
 
-_PACKAGE = Path(__file__).absolute().parents[1]
+PACKAGE = Path(__file__).absolute().parents[1]
 # Where a Metaflow code package carries the binding: off the import path, so that it shadows nothing.
 SHIPPED_BINDING = "gpucal_flow/_shipped/pynvml.py"
 # With -S and no working directory on the path, the user's files and start-up hooks stay out.
@@ -29,7 +29,7 @@ _REAP_S = 0.2
 
 def binding_path() -> Path | None:
     """The nvidia-ml-py module that a sampler would use, found without importing it."""
-    if (shipped := _PACKAGE.parent / SHIPPED_BINDING).is_file():
+    if (shipped := PACKAGE.parent / SHIPPED_BINDING).is_file():
         return shipped
     spec = importlib.util.find_spec("pynvml")
     if spec is None or spec.origin is None:
@@ -49,7 +49,7 @@ class Child:
         # We keep the reading end open too: writing to a dead sampler must not raise SIGPIPE in the step.
         self._input = os.pipe()
         binding = binding_path()
-        paths = [*([str(binding.parent)] if binding else []), str(_PACKAGE.parent)]
+        paths = [*([str(binding.parent)] if binding else []), str(PACKAGE.parent)]
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-c", _BOOT, *reversed(paths)],
@@ -71,8 +71,8 @@ class Child:
     def current_call(self) -> Call | None:
         return self._breadcrumb.call() if self._breadcrumb else None
 
-    def ask_to_stop(self) -> None:
-        os.write(self._input[1], b"\n")
+    def tell(self, word: bytes) -> None:
+        os.write(self._input[1], word)
 
     def end(self) -> int | None:
         """Returns the exit status, or None for a sampler so deep in the driver that it cannot die yet."""

@@ -16,18 +16,20 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeVar
 
 from gpucal_flow.monitor.breadcrumb import Breadcrumb
-from gpucal_flow.monitor.wire import ANY, CallTimes, Orders, pack
+from gpucal_flow.monitor.wire import ANY, LOAD_BEGINS, CallTimes, Orders, pack
 from gpucal_flow.record.errors import describe
 from gpucal_flow.record.metrics import HOST_METRICS, HOST_S, SLOW_S
-from gpucal_flow.record.model import Driver
 from gpucal_flow.record.plain import from_plain
-from gpucal_flow.record.reading import HOST, Inventory, Message, Reading
+from gpucal_flow.record.reading import HOST, Message, Reading
 from gpucal_flow.sources.base import Source, Surroundings, Unreadable
 from gpucal_flow.sources.host import HostSource
+from gpucal_flow.sources.node import NodeSource, system_root
+from gpucal_flow.sources.vendors import AnyVendor
 
 _T = TypeVar("_T")
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 30.0
 _PARENT_CHECK_S = 1.0
+_INSPECT_S, _SLOW_IN_A_CHECK_S = 60.0, 0.25
 # About three hours of eight GPUs at 1 Hz. A step that is too busy for longer than that gets a gap.
 _MAX_BACKLOG_BYTES = 32 * 1024 * 1024
 
@@ -48,12 +50,15 @@ class _Sampler:
         self._outbox = _Outbox(output)
         self._guard = _Guard(orders)
         self._host = HostSource(orders.task_pid)
+        self._node = NodeSource(system_root(), self._host.cgroup)
         self._stopping = threading.Event()
+        self._is_burning = threading.Event()
 
     def run(self) -> NoReturn:
         self._outbox.send([self._host.describe(), self._read_host()])
         _start(self._await_stop)
         gpus = _start(self._poll_gpus)
+        self._outbox.send([self._node.read(self._clock())])
         period_s = max(self._orders.interval_s, HOST_S)
         due_s = self._clock() + period_s
         while not self._stopping.wait(min(_PARENT_CHECK_S, due_s - self._clock())):
@@ -61,7 +66,7 @@ class _Sampler:
             if self._clock() >= due_s:
                 due_s = _next_due(due_s, period_s, self._clock())
                 self._outbox.send([self._read_host()])
-        self._outbox.send([self._read_host()])
+        self._outbox.send([self._read_host(), self._node.read(self._clock())])
         self._wait_for(gpus)
         if self._orders.time_calls:
             self._outbox.send([self._guard.call_times()])
@@ -82,8 +87,8 @@ class _Sampler:
             os._exit(0)
 
     def _await_stop(self) -> None:
-        while sys.stdin.buffer.read(1):
-            self._stopping.set()
+        while word := sys.stdin.buffer.read(1):
+            (self._is_burning if word == LOAD_BEGINS else self._stopping).set()
         os._exit(0)
 
     def _read_host(self) -> Reading:
@@ -96,13 +101,16 @@ class _Sampler:
         source = self._open()
         if source is None:
             return
-        due_s = slow_due_s = self._clock()
-        interval_s = self._orders.interval_s
+        due_s = slow_due_s = inspect_due_s = self._clock()
+        interval_s, is_check = self._orders.interval_s, self._orders.is_check
         while True:
             last = self._stopping.is_set()
             if slow := last or self._clock() >= slow_due_s:
-                slow_due_s = due_s + SLOW_S - interval_s / 2
+                slow_due_s = due_s + (_SLOW_IN_A_CHECK_S if is_check else SLOW_S) - interval_s / 2
             self._send_as_read(source.read(slow))
+            if slow and (last or is_check or self._clock() >= inspect_due_s):
+                inspect_due_s = due_s + _INSPECT_S
+                self._send_as_read(source.inspect(with_processes=is_check))
             if last:
                 return
             due_s = _next_due(due_s, interval_s, self._clock())
@@ -120,12 +128,7 @@ class _Sampler:
 
     def _open(self) -> Source | None:
         """Try until there are GPUs to read, or the run ends."""
-        try:
-            source = self._source()
-        except ImportError as error:
-            detail = f"nvidia-ml-py could not be imported ({describe(error)})"
-            self._outbox.send([Inventory(Driver("error", problem="no-binding", detail=detail))])
-            return None
+        source = self._source()
         wait_s, told = _FIRST_RETRY_S, None
         while True:
             inventory = source.open()
@@ -144,11 +147,10 @@ class _Sampler:
         if self._orders.simulate:
             from gpucal_flow.sources.simulated import SimulatedSource
 
-            return SimulatedSource(self._orders.simulate, self._clock)
-        from gpucal_flow.sources.nvml.source import NvmlSource
-
+            is_burning = self._is_burning.is_set if self._orders.is_check else None
+            return SimulatedSource(self._orders.simulate, self._clock, is_burning)
         around = Surroundings(self._clock, self._guard, lambda: self._host.tree.pids, self._orders.known)
-        return NvmlSource(around)
+        return AnyVendor(around)
 
 
 class _Guard:

@@ -12,7 +12,7 @@ from gpucal_flow.monitor.child import Child
 from gpucal_flow.monitor.samples import SampleFile
 from gpucal_flow.monitor.settings import Settings
 from gpucal_flow.monitor.strikes import Strikes
-from gpucal_flow.monitor.wire import ANY, CallTimes, Orders, unpack
+from gpucal_flow.monitor.wire import ANY, LOAD_BEGINS, STOP, CallTimes, Orders, unpack
 from gpucal_flow.record.errors import describe, warn
 from gpucal_flow.record.metrics import HOST_S
 from gpucal_flow.record.model import Driver, Event, Recording
@@ -28,13 +28,18 @@ _STOP_DEADLINE_S = 5.0  # to fold a backlog, or if the samples file is stuck
 
 
 class Monitor:
-    def __init__(self, settings: Settings, *, time_calls: bool = False) -> None:
+    def __init__(self, settings: Settings, *, time_calls: bool = False, is_check: bool = False) -> None:
         self._settings = settings
         self._origin_s = time.monotonic()
         self._started_at = datetime.now(timezone.utc)
         self._ended_s: float | None = None
         self._orders = Orders(
-            os.getpid(), self._origin_s, settings.interval_s, settings.simulate, time_calls=time_calls
+            os.getpid(),
+            self._origin_s,
+            settings.interval_s,
+            settings.simulate,
+            time_calls=time_calls,
+            is_check=is_check,
         )
         self._recorder = Recorder(settings.interval_s)
         self._changed = threading.Condition()  # also guards the recorder
@@ -70,13 +75,17 @@ class Monitor:
         if self._thread.is_alive():
             self._thread.join(_STOP_DEADLINE_S)
 
-    def wait_until_read(self, timeout_s: float, since_s: float = 0.0) -> None:
-        """Wait for a reading of the GPUs taken after `since_s`, or for word that there is none to take."""
+    def announce_load(self) -> None:
+        """Only simulated GPUs need telling that a burn has begun."""
+        self._inbox.put((None, LOAD_BEGINS))
+
+    def wait_until_read(self, timeout_s: float) -> None:
+        """Wait for a reading of the GPUs, or for word that there is none to take."""
         recorder = self._recorder
 
         def answered() -> bool:
             if recorder.devices:
-                return (recorder.last_gpu_reading_s or 0.0) > since_s
+                return recorder.last_gpu_reading_s is not None
             return recorder.driver.state != "starting"
 
         with self._changed:
@@ -116,6 +125,8 @@ class Monitor:
             child, line = self._inbox.get(timeout=max(timeout_s, 0))
         except queue.Empty:
             return True
+        if child is None and line and self._child:
+            self._child.tell(line)
         if child is None or child is not self._child:
             return True
         if line is None:
@@ -135,7 +146,7 @@ class Monitor:
     def _take_last_reading(self) -> None:
         if (child := self._child) is None:
             return
-        child.ask_to_stop()
+        child.tell(STOP)
         deadline_s = time.monotonic() + _LAST_READING_S
         # Past the deadline, go on only while a backlog is still arriving.
         while time.monotonic() < max(deadline_s, child.heard_s + 0.05) or not self._inbox.empty():

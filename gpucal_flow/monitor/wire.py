@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from gpucal_flow.record.conditions import NodeCondition
 from gpucal_flow.record.model import Event, Host
 from gpucal_flow.record.plain import from_plain, to_plain
-from gpucal_flow.record.reading import Inventory, Message, Reading, Topology
+from gpucal_flow.record.reading import Inspection, Inventory, Message, Reading, Topology
 
 ANY = "*"
+STOP, LOAD_BEGINS = b"S", b"L"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class SetAside:
 
 @dataclass(frozen=True)
 class Orders:
-    """The sampler's first line of input. Any further input, or its end, means stop."""
+    """The sampler's first line of input. After it come single bytes: STOP or LOAD_BEGINS."""
 
     task_pid: int
     origin_s: float
@@ -32,6 +34,8 @@ class Orders:
     known: dict[str, str] = field(default_factory=dict)
     set_aside: list[SetAside] = field(default_factory=list)
     time_calls: bool = False
+    is_check: bool = False
+    """A check wants the slow readings, the condition and the processes all the time."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class CallTimes:
 
 
 _KINDS: dict[str, type[Message | CallTimes]] = {
-    kind.__name__: kind for kind in (Inventory, Topology, Host, Event, CallTimes)
+    kind.__name__: kind for kind in (Inventory, Topology, Inspection, Host, NodeCondition, Event, CallTimes)
 }
 
 

@@ -25,7 +25,7 @@ class Finding:
     """A GPU's UUID or a host's name."""
     evidence: dict[str, float | str | None] = field(default_factory=dict)
     topic: str = "health"
-    """The question that it answers: "health" or "usage"."""
+    """The question that it answers: "health", "usage" or "failure"."""
     optional: bool = False
     """An `unknown` that nobody asked about: listed as not checked, and left out of the status."""
 
@@ -40,13 +40,18 @@ def apply_rules(rules: Iterable[Rule], recording: Recording) -> list[Finding]:
         try:
             findings.extend(rule(recording))
         except Exception as error:  # noqa: BLE001
-            name = rule.__name__.replace("_", "-")
+            name = rule_id(rule)
             findings.append(Finding(name, "unknown", f"The {name} rule could not run", describe(error)))
     return findings
 
 
+def rule_id(rule: Rule) -> str:
+    return rule.__name__.replace("_", "-")
+
+
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.status))
+    """The cause of a failure comes first, and then the gravest."""
+    return sorted(findings, key=lambda finding: (finding.topic != "failure", _GRAVEST_FIRST.index(finding.status)))
 
 
 def overall_status(findings: Iterable[Finding]) -> Status:

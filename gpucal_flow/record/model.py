@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from gpucal_flow.record.conditions import AtRest, Burn, GpuCondition, NodeCondition, Probe
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.series import Series, Summary
 
@@ -42,7 +43,8 @@ class Device(Measured):
     vendor: str | None = None
     index: int | None = None
     mig_index: int | None = None
-    mig_parent_uuid: str | None = None
+    parent_uuid: str | None = None
+    """The card, if this is a MIG slice or an AMD partition of one."""
     pci_bus_id: str | None = None
     compute_capability: str | None = None
     memory_total_mib: int | None = None
@@ -53,6 +55,12 @@ class Device(Measured):
     energy_method: str | None = None
     counters: dict[str, Counter] = field(default_factory=dict)
     throttle: dict[str, Throttle] = field(default_factory=dict)
+    condition: GpuCondition = field(default_factory=GpuCondition)
+    """As last inspected."""
+    held_s: dict[str, float] = field(default_factory=dict)
+    """For how long "links_down" and "fabric" have been wrong, if they are."""
+    at_rest: AtRest | None = None
+    probe: Probe | None = None
 
     @property
     def label(self) -> str:
@@ -77,6 +85,7 @@ class Host(Measured):
     cpu_limit_cores: float | None = None
     memory_limit_mib: int | None = None
     shm_total_mib: int | None = None
+    condition: NodeCondition | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +146,7 @@ class Recording:
     """The link between each pair of `devices`, named as `nvidia-smi topo -m` names it."""
     host: Host = field(default_factory=Host)
     events: list[Event] = field(default_factory=list)
+    burn: Burn | None = None
 
     def events_of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event.kind == kind]

@@ -11,8 +11,11 @@ def owned_devices(recording: Recording) -> list[Device]:
 
 
 def task_devices(recording: Recording) -> list[Device]:
-    """The GPUs to describe and judge: the task's own, or all that it sees when none is known to be."""
-    return owned_devices(recording) or recording.devices
+    """The GPUs to describe and judge: the task's own, or all that it sees when none is known to be.
+
+    A check is about all of them, because the work that follows may use any.
+    """
+    return recording.devices if recording.criteria.level else owned_devices(recording) or recording.devices
 
 
 def _used_by_task(device: Device) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpucal_flow.record.conditions import GpuCondition, NodeCondition
 from gpucal_flow.record.model import Device, Driver, Event, Host
 
 HOST = "host"
@@ -35,4 +36,11 @@ class Topology:
     """By the two ends' UUIDs."""
 
 
-Message = Reading | Inventory | Topology | Host | Event
+@dataclass(frozen=True)
+class Inspection:
+    t_s: float
+    subject: str
+    condition: GpuCondition
+
+
+Message = Reading | Inventory | Topology | Inspection | Host | NodeCondition | Event

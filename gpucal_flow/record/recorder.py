@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from gpucal_flow.record.conditions import GpuCondition, NodeCondition
 from gpucal_flow.record.metrics import (
     GPU_METRICS,
     GPU_TALLIES,
@@ -13,7 +14,7 @@ from gpucal_flow.record.metrics import (
     SLOW_S,
 )
 from gpucal_flow.record.model import Device, Driver, Event, Host, Measured, Recording
-from gpucal_flow.record.reading import HOST, Inventory, Message, Reading, Topology
+from gpucal_flow.record.reading import HOST, Inspection, Inventory, Message, Reading, Topology
 from gpucal_flow.record.series import MAX_BUCKETS, History
 from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
 
@@ -53,8 +54,12 @@ class Recorder:
                 self._take_inventory(message)
             case Topology():
                 self._links = message.links
+            case Inspection():
+                self._ledgers[message.subject].inspect(message)
             case Host():
-                self._host = message
+                self._host = replace(message, condition=self._host.condition)
+            case NodeCondition():
+                self._host = replace(self._host, condition=message)
             case Event():
                 self._events.add(message)
 
@@ -99,6 +104,8 @@ class _Ledger:
         self._counters: dict[str, CounterTally] = {}
         self._energy = EnergyTally(max(interval_s, SLOW_S))
         self._throttle = ThrottleTally(interval_s)
+        self._condition = GpuCondition()
+        self._wrong_s: dict[str, tuple[float, float]] = {}  # the first and the latest time that it was seen
 
     def add(self, reading: Reading) -> None:
         t_s, histories, gaps = reading.t_s, self.histories, self._gaps
@@ -118,6 +125,13 @@ class _Ledger:
             histories[key].add(t_s, value, low, high)
         for key, reason in reading.gaps.items():
             self._miss(reading, key, reason)
+
+    def inspect(self, inspection: Inspection) -> None:
+        self._condition, t_s = inspection.condition, inspection.t_s
+        wrong = {"links_down": self._condition.links_down, "fabric": self._condition.fabric not in (None, "ready")}
+        self._wrong_s = {key: (self._wrong_s.get(key, (t_s,))[0], t_s) for key, holds in wrong.items() if holds}
+        if (replays := self._condition.pcie_replays) is not None:
+            self._counters.setdefault("pcie_replays", CounterTally(replays)).add(replays)
 
     def measured(self, subject: _M, expected: Iterable[str], duration_s: float, detail: Detail) -> _M:
         read = self.histories.keys() | self._tallied
@@ -141,6 +155,8 @@ class _Ledger:
             energy_method=method,
             counters={key: counter.total() for key, counter in self._counters.items()},
             throttle=dict(self._throttle.totals),
+            condition=self._condition,
+            held_s={key: round(latest_s - first_s, 3) for key, (first_s, latest_s) in self._wrong_s.items()},
         )
 
     def _miss(self, reading: Reading, key: str, reason: str) -> None:

@@ -17,7 +17,9 @@ NO_VALUE = "unknown"
 
 def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
     notes = _notes(recording, findings)
-    status = overall_status(findings)
+    # The work's failure leads even when nothing is wrong with the GPUs, and must not look like a pass.
+    failure = next((finding for finding in findings if finding.topic == "failure"), None)
+    status = failure.status if failure else overall_status(findings)
     lead_charts, other_charts = charts.choose(recording)
     return Report(
         title=recording.context.task or "GPU profile",
@@ -31,7 +33,7 @@ def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
         lead_charts=lead_charts,
         charts=other_charts,
         marks=charts.marks(recording),
-        table=sections.gpu_table(recording),
+        tables=[t for t in (sections.burn_table(recording), sections.gpu_table(recording)) if t.rows],
         folded=sections.folded(recording, findings),
     )
 
@@ -81,6 +83,8 @@ def _all_clear(recording: Recording, status: str) -> str:
     if status != "pass":
         return "Nothing was judged."
     devices = task_devices(recording)
+    if level := recording.criteria.level:
+        return f"The {level} check passed on {wording.counted(len(devices), 'GPU')}."
     so_far = " so far" if recording.state == "running" else ""
     busy = _mean(devices, "utilization_pct")
     if busy is None:
@@ -96,7 +100,21 @@ def _tiles(recording: Recording, findings: Sequence[Finding]) -> list[Tile]:
     health_tile = Tile("Health", health, f"{wording.counted(passed, 'check')} passed", health)
     if not devices:
         return [*_host_tiles(recording), health_tile]
+    if recording.criteria.level:
+        return [*_check_tiles(devices), health_tile]
     return [_busy_tile(recording, devices), _memory_tile(devices), _energy_tile(devices), health_tile]
+
+
+def _check_tiles(devices: list[Device]) -> list[Tile]:
+    rest = [(d.memory_usable_mib, d.at_rest.memory_used_mib) for d in devices if d.at_rest]
+    free = [usable - used for usable, used in rest if usable is not None and used is not None]
+    hottest = [device.summary["temperature_c"].max for device in devices if "temperature_c" in device.summary]
+    speeds = [d.probe.figures["tflops"] for d in devices if d.probe and "tflops" in d.probe.figures]
+    return [
+        Tile("Free memory", f"{wording.gib(min(free))} GiB" if free else NO_VALUE, "on the fullest GPU, at rest"),
+        Tile("Hottest", f"{max(hottest):.0f} °C" if hottest else NO_VALUE),
+        *([Tile("Sustained", f"{min(speeds):,.4g} TFLOPS", "on the slowest GPU")] if speeds else []),
+    ]
 
 
 def _busy_tile(recording: Recording, devices: list[Device]) -> Tile:
@@ -120,13 +138,13 @@ def _memory_tile(devices: list[Device]) -> Tile:
 
 def _energy_tile(devices: list[Device]) -> Tile:
     # MIG slices all report their card's energy, which must be counted once.
-    cards = {device.mig_parent_uuid or device.uuid: device for device in devices}
+    cards = {device.parent_uuid or device.uuid: device for device in devices}
     read = [card for card in cards.values() if card.energy_j is not None]
     if not read:
         return Tile("Energy", NO_VALUE, devices[0].gaps.get("power_w", ""))
     counted = all(card.energy_method == "counter" for card in read)
     note = "by the driver's counter" if counted else "estimated from power"
-    note += ", whole card" if any(card.mig_parent_uuid for card in read) else ""
+    note += ", whole card" if any(card.parent_uuid for card in read) else ""
     note += f", {len(read)} of {len(cards)} GPUs" if len(read) < len(cards) else ""
     return Tile("Energy", wording.energy(sum(card.energy_j or 0 for card in read)), note)
 

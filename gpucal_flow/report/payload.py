@@ -57,7 +57,7 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator
             **report,
             "facts": [*smallest["report"]["facts"], note],
             "gpu_labels": report["gpu_labels"][: len(devices)],
-            "table": {**report["table"], "rows": report["table"]["rows"][: len(devices)]},
+            "tables": [{**table, "rows": table["rows"][: len(devices)]} for table in report["tables"]],
         }
 
 

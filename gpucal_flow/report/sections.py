@@ -19,6 +19,8 @@ LINK_NAMES = {
     "PHB": "A PCIe host bridge",
     "NODE": "Between host bridges in one NUMA node",
     "SYS": "Between NUMA nodes",
+    "XGMI": "AMD's direct link",
+    "PCIE": "PCIe",
 }
 
 
@@ -53,6 +55,35 @@ def gpu_table(recording: Recording) -> Section:
     cells = {name: column for name, column in cells.items() if any(column)}
     rows = [[cell or _DASH for cell in row] for row in zip(*cells.values(), strict=True)]
     return Section("GPUs", list(cells), rows)
+
+
+_BURN_COLUMNS = {
+    "TFLOPS": "{tflops:,.4g}",
+    "Memory": "{memory_gb_s:,.0f} GB/s",
+    "From host": "{host_copy_gb_s:.1f} GB/s",
+    "Idle": "{idle_c:.0f} °C",
+    "Steady": "{steady_c:.0f} °C",
+    "Slowed after": "{throttled_after_s:.0f} s",
+    "Clock": "{clock_mhz:.0f} MHz ± {clock_variation_pct:.1f}%",
+    "Power": "{power_w:.0f} W ± {power_variation_pct:.1f}%",
+    "New ECC": "{new_ecc_corrected:.0f} + {new_ecc_uncorrected:.0f} uncorrected",
+    "Wrong": "{wrong_results:,.0f} of {gemms:,.0f}",
+}
+
+
+def burn_table(recording: Recording) -> Section:
+    def cell(template: str, figures: dict[str, float]) -> str:
+        try:
+            return template.format_map(figures)
+        except KeyError:
+            return _DASH
+
+    rows = [
+        [device.label, *(cell(template, device.probe.figures) for template in _BURN_COLUMNS.values())]
+        for device in recording.devices
+        if device.probe and device.probe.figures
+    ]
+    return Section("Burn-in", ["Burn-in", *_BURN_COLUMNS], rows)
 
 
 def folded(recording: Recording, findings: Sequence[Finding]) -> list[Section]:

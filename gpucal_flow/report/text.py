@@ -1,7 +1,8 @@
 """A Report as plain text, for a task's log and for the terminal."""
 
 from gpucal_flow.record.findings import Status
-from gpucal_flow.record.wording import printable
+from gpucal_flow.record.model import Recording
+from gpucal_flow.record.wording import duration, printable
 from gpucal_flow.report.view import Report, Section
 
 _NOTES_IN_A_LOG = 3
@@ -28,6 +29,19 @@ def table_lines(section: Section) -> list[str]:
     rows = [[printable(cell) for cell in row] for row in (section.columns, *section.rows) if row]
     widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
     return ["  ".join(c.ljust(width) for c, width in zip(row, widths, strict=False)).rstrip() for row in rows]
+
+
+def progress_line(recording: Recording) -> str:
+    """How a burn is going."""
+    done_s = recording.duration_s - (recording.burn.started_s if recording.burn else recording.duration_s)
+    hot = [s.last for device in recording.devices if (s := device.summary.get("temperature_c")) and s.last]
+    fast = [d.probe.figures["tflops"] for d in recording.devices if d.probe and "tflops" in d.probe.figures]
+    parts = [
+        f"{'Simulated burn' if recording.simulated else 'Burn'}-in: {duration(done_s)} of {duration(recording.criteria.burn_s)}"
+    ]
+    parts += [f"hottest {max(hot):.0f} C"] if hot else []
+    parts += [f"slowest {min(fast):,.4g} TFLOPS"] if fast else []
+    return ", ".join(parts)
 
 
 def log_text(report: Report) -> str:

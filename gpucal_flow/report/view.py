@@ -80,5 +80,5 @@ class Report:
     lead_charts: list[Chart]
     charts: list[Chart]
     marks: list[Mark]
-    table: Section
+    tables: list[Section]
     folded: list[Section]

@@ -42,3 +42,6 @@ class Source(Protocol):
 
     def read(self, slow: bool) -> Iterable[Message]:
         """Poll every GPU once, making the slow calls too if asked."""
+
+    def inspect(self, with_processes: bool) -> Iterable[Message]:
+        """Ask every GPU for its condition."""

@@ -21,6 +21,12 @@ class Cgroup:
         self.cpu_limit_cores, self._cpu = min(cpu) if cpu else (None, None)
         self.memory_limit_bytes, self._memory = min(memory) if memory else (None, None)
 
+    def oom_kills(self) -> int | None:
+        """Counted only where a limit is set: a wider cgroup's kills may be anyone's."""
+        names = ("memory.events", "memory.oom_control") if self._memory else ()
+        tables = (read_table(f"{self._memory}/{name}") for name in names)
+        return next((table["oom_kill"] for table in tables if "oom_kill" in table), None)
+
     def cpu_periods(self) -> tuple[int, int] | None:
         """Scheduler periods so far: (all, those in which the quota ran out)."""
         stat = read_table(self._cpu / "cpu.stat") if self._cpu else {}

@@ -21,7 +21,7 @@ class HostSource:
     def __init__(self, task_pid: int, root: Path = Path("/")) -> None:
         self._root = root
         self._has_proc = (root / "proc/self").exists()
-        self._cgroup = Cgroup(root)
+        self.cgroup = Cgroup(root)
         self._totals: dict[str, float] = {}
         self._totals_s = -_SHORTEST_RATE_S
         self.tree = ProcessTree(task_pid, root / "proc")
@@ -29,12 +29,12 @@ class HostSource:
     def describe(self) -> Host:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         installed_bytes = read_table(self._root / "proc/meminfo").get("MemTotal", 0) * 1024
-        memory_bytes = min(filter(None, (installed_bytes, self._cgroup.memory_limit_bytes)), default=0)
+        memory_bytes = min(filter(None, (installed_bytes, self.cgroup.memory_limit_bytes)), default=0)
         shm = self._shm_bytes()
         return Host(
             name=platform.node() or None,
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",
-            cpu_limit_cores=min(filter(None, (cores, self._cgroup.cpu_limit_cores)), default=None),
+            cpu_limit_cores=min(filter(None, (cores, self.cgroup.cpu_limit_cores)), default=None),
             memory_limit_mib=memory_bytes // _MIB or None,
             shm_total_mib=shm and shm[0] // _MIB,
         )
@@ -45,7 +45,7 @@ class HostSource:
         reading = Reading(t_s, HOST, {}, {})
         usage = self.tree.usage()
         reading.values["memory_mib"] = usage.resident_bytes / _MIB
-        if (charged := self._cgroup.memory_bytes()) is not None:
+        if (charged := self.cgroup.memory_bytes()) is not None:
             reading.values["cgroup_memory_mib"] = charged / _MIB
         else:
             reading.gaps["cgroup_memory_mib"] = "no memory limit is set"
@@ -71,7 +71,7 @@ class HostSource:
                 totals.update(zip(keys, (total / _MIB for total in pair), strict=True))
             else:
                 reading.gaps.update(dict.fromkeys(keys, why_not))
-        if periods := self._cgroup.cpu_periods():
+        if periods := self.cgroup.cpu_periods():
             totals["periods"], totals["throttled"] = periods
         else:
             reading.gaps["cpu_throttled_pct"] = "no CPU quota is set"

@@ -5,14 +5,17 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gpucal_flow.record.conditions import GpuCondition
 from gpucal_flow.record.metrics import THROTTLE_REASONS
 from gpucal_flow.record.model import Device, Driver, Event
-from gpucal_flow.record.reading import Inventory, Message, Reading, Topology
+from gpucal_flow.record.reading import Inspection, Inventory, Message, Reading, Topology
 
 # An H100 80GB as nvidia-smi reports one.
-_TOTAL_MIB, _RESERVED_MIB, _IDLE_W, _LIMIT_W, _BOOST_MHZ = 81559, 480, 70, 700, 1980
+_TOTAL_MIB, _RESERVED_MIB, _IDLE_W, _LIMIT_W, _BOOST_MHZ, _LIMIT_C = 81559, 480, 70, 700, 1980, 87
+_SLICE_MIB = 20096
 _WARM_UP_S = 2.0
-_COOLING_S = 12.0
+_HEATING_S = 12.0
+_HEATING_IN_A_CHECK_S = 0.7  # far faster than a real card, so that a short burn shows the whole story
 
 
 def _training(gpu: int, t_s: float) -> float:
@@ -22,12 +25,28 @@ def _training(gpu: int, t_s: float) -> float:
 
 @dataclass(frozen=True)
 class Scenario:
+    """A fault that concerns one GPU is given to the last."""
+
     load: Callable[[int, float], float] = _training
     """How busy a GPU is at a time, from 0 to 1."""
     gpus: int = 4
     memory_share: float = 0.62
     lost_at_s: float = math.inf
-    """When the last GPU falls off the bus."""
+    idle_c: float = 31
+    extra_heat_c: float = 0
+    power_limit_w: float = _LIMIT_W
+    mig: bool = False
+    probe_fault: str | None = None
+
+    def heat_c(self, gpu: int, load: float) -> float:
+        """The temperature that a GPU would settle at if nothing slowed it."""
+        extra_c = self.extra_heat_c if gpu == self.gpus - 1 else 0
+        return self.idle_c + gpu + (38 * self.power_limit_w / _LIMIT_W + extra_c) * load
+
+    def speed(self, gpu: int) -> float:
+        """Its share of a healthy card's, under full load."""
+        too_hot = self.heat_c(gpu, 1) > _LIMIT_C
+        return (0.8 if too_hot else 1) * math.sqrt(self.power_limit_w / _LIMIT_W) * (2 / 7 if self.mig else 1)
 
 
 SCENARIOS = {
@@ -38,32 +57,45 @@ SCENARIOS = {
     "unused-gpu": Scenario(lambda gpu, t_s: 0.0 if gpu == 3 else _training(gpu, t_s)),
     "memory-near-limit": Scenario(gpus=2, memory_share=0.98),
     "lost-gpu": Scenario(lost_at_s=10.0),
+    "poor-cooling": Scenario(extra_heat_c=35),
+    "hot-room": Scenario(idle_c=54),
+    "power-capped": Scenario(power_limit_w=350),
+    "mig": Scenario(gpus=2, mig=True),
+    "wrong-results": Scenario(probe_fault="wrong-results"),
+    "hung-probe": Scenario(probe_fault="hung"),
 }
 
 
 class SimulatedSource:
-    def __init__(self, scenario: str, clock: Callable[[], float]) -> None:
+    def __init__(self, scenario: str, clock: Callable[[], float], is_burning: Callable[[], bool] | None = None) -> None:
+        """With `is_burning`, this is a check: the GPUs are idle except while it says so."""
         self._name = scenario
         self._scenario = SCENARIOS[scenario]
         self._clock = clock
+        self._is_burning = is_burning
         self._noise = random.Random(0)
-        self._uuids = [f"GPU-simulated-{index}" for index in range(self._scenario.gpus)]
+        kind = "MIG" if self._scenario.mig else "GPU"
+        self._uuids = [f"{kind}-simulated-{index}" for index in range(self._scenario.gpus)]
+        self._usable_mib = _SLICE_MIB if self._scenario.mig else _TOTAL_MIB - _RESERVED_MIB
         self._has_worked = [False] * len(self._uuids)
-        self._temperature_c = [31.0 + index for index in range(len(self._uuids))]
+        self._temperature_c = [self._scenario.heat_c(index, 0) for index in range(len(self._uuids))]
         self._energy_j = [0.0] * len(self._uuids)
         self._previous_s: float | None = None
 
     def open(self) -> Inventory:
+        mig = self._scenario.mig
         devices = [
             Device(
                 uuid=uuid,
-                name="Simulated H100 80GB",
+                name="Simulated H100 80GB" + (" MIG 2g.20gb" if mig else ""),
                 vendor="nvidia",
-                index=index,
-                pci_bus_id=f"00000000:{index + 16:02X}:00.0",
+                index=0 if mig else index,
+                mig_index=index if mig else None,
+                parent_uuid="GPU-simulated-0" if mig else None,
+                pci_bus_id=f"00000000:{16 + (0 if mig else index):02X}:00.0",
                 compute_capability="9.0",
-                memory_total_mib=_TOTAL_MIB,
-                memory_reserved_mib=_RESERVED_MIB,
+                memory_total_mib=_SLICE_MIB if mig else _TOTAL_MIB,
+                memory_reserved_mib=0 if mig else _RESERVED_MIB,
                 assigned=True,
             )
             for index, uuid in enumerate(self._uuids)
@@ -73,36 +105,66 @@ class SimulatedSource:
 
     def read(self, slow: bool) -> Iterator[Message]:
         t_s = self._clock()
-        if self._previous_s is None:
+        if self._previous_s is None and not self._scenario.mig:
             yield Topology({a: {b: "X" if a == b else "NV18" for b in self._uuids} for a in self._uuids})
         previous_s, self._previous_s = self._previous_s or 0.0, t_s
         for gpu, uuid in enumerate(self._uuids):
             values = self._values(gpu, t_s, t_s - previous_s, slow)
-            if uuid != self._uuids[-1] or t_s < self._scenario.lost_at_s:
-                yield Reading(t_s, uuid, values, {"fan_pct": "not supported"} if slow else {})
+            if uuid == self._uuids[-1] and t_s >= self._scenario.lost_at_s:
+                yield Reading(t_s, uuid, {}, dict.fromkeys(values, "the GPU has fallen off the bus"))
+                if previous_s < self._scenario.lost_at_s:
+                    yield Event(t_s, "xid", "Xid 79", uuid, code=79)
+                    yield Event(t_s, "device-lost", "the GPU has fallen off the bus", uuid)
                 continue
-            yield Reading(t_s, uuid, {}, dict.fromkeys(values, "the GPU has fallen off the bus"))
-            if previous_s < self._scenario.lost_at_s:
-                yield Event(t_s, "xid", "Xid 79", uuid, code=79)
-                yield Event(t_s, "device-lost", "the GPU has fallen off the bus", uuid)
+            gaps = {"fan_pct": "not supported"} if slow else {}
+            for key in ("utilization_pct", "memory_activity_pct") if self._scenario.mig else ():
+                del values[key]
+                gaps[key] = "the driver does not report it for a MIG slice"
+            yield Reading(t_s, uuid, values, gaps)
+
+    def inspect(self, with_processes: bool) -> list[Message]:
+        condition = GpuCondition(
+            remapped_rows=0,
+            remap_failed=False,
+            repair_pending=False,
+            recovery_action="none",
+            temperature_limit_c=_LIMIT_C,
+            default_power_limit_w=_LIMIT_W,
+            pcie_width=16,
+            pcie_generation=5,
+            pcie_replays=0,
+            links_up=None if self._scenario.mig else 18,
+            links_down=None if self._scenario.mig else 0,
+            fabric="ready",
+            processes=[] if with_processes else None,
+        )
+        return [Inspection(self._clock(), uuid, condition) for uuid in self._uuids]
 
     def _values(self, gpu: int, t_s: float, span_s: float, slow: bool) -> dict[str, float | Sequence[float]]:
-        load = min(self._scenario.load(gpu, t_s) * self._noise.uniform(0.96, 1.04), 1.0)
-        self._has_worked[gpu] |= load > 0
-        share = self._scenario.memory_share * (1 - 0.01 * gpu) * (1 - math.exp(-t_s / 1.5))
-        memory_mib = round((_TOTAL_MIB - _RESERVED_MIB) * share) if self._has_worked[gpu] else 0
-        power_w = _IDLE_W + (_LIMIT_W - _IDLE_W) * load**2
-        settled_c = 31 + gpu + 38 * load
-        self._temperature_c[gpu] += (settled_c - self._temperature_c[gpu]) * min(span_s / _COOLING_S, 1)
+        scenario = self._scenario
+        wanted = 1.04 * self._is_burning() if self._is_burning else scenario.load(gpu, t_s)
+        load = min(wanted * self._noise.uniform(0.97, 1.04), 1.0)
+        self._has_worked[gpu] = load > 0 or (self._has_worked[gpu] and not self._is_burning)
+        share = scenario.memory_share * (1 - 0.01 * gpu) * (1 - math.exp(-t_s / 1.5))
+        memory_mib = round(self._usable_mib * share) if self._has_worked[gpu] else 0
+
+        pace = min(span_s / (_HEATING_IN_A_CHECK_S if self._is_burning else _HEATING_S), 1)
+        warmer_c = self._temperature_c[gpu] + (scenario.heat_c(gpu, load) - self._temperature_c[gpu]) * pace
+        self._temperature_c[gpu], too_hot = min(warmer_c, _LIMIT_C), warmer_c > _LIMIT_C
+        free_w = _IDLE_W + (_LIMIT_W - _IDLE_W) * load**2 * (0.75 if too_hot else 1)
+        power_w = min(free_w, scenario.power_limit_w)
         self._energy_j[gpu] += power_w * span_s
+        clock_mhz = (_BOOST_MHZ - 150 * load**4) * (0.8 if too_hot else math.sqrt(power_w / free_w))
+        reason = "software_thermal" if too_hot else "power_cap" if free_w > 0.95 * scenario.power_limit_w else ""
+
         values: dict[str, float | Sequence[float]] = {
             "utilization_pct": (100 * load, 94 * load, min(103 * load, 100)),
             "memory_used_mib": memory_mib,
             "memory_activity_pct": 48 * load,
             "power_w": power_w,
             "temperature_c": round(self._temperature_c[gpu]),
-            "sm_clock_mhz": _BOOST_MHZ - 150 * load**4 if self._has_worked[gpu] else 345,
-            "throttle_reasons": THROTTLE_REASONS["power_cap"] if load > 0.97 else 0,
+            "sm_clock_mhz": clock_mhz if self._has_worked[gpu] else 345,
+            "throttle_reasons": THROTTLE_REASONS.get(reason, 0),
             "sm_activity_pct": 86 * load,
             "sm_occupancy_pct": 31 * load,
             "tensor_activity_pct": 52 * load,
@@ -113,6 +175,6 @@ class SimulatedSource:
             "nvlink_tx_mib_s": 21000 * load,
         }
         if slow:
-            values.update(energy_j=self._energy_j[gpu], task_memory_mib=memory_mib, power_limit_w=_LIMIT_W)
-            values.update(memory_clock_mhz=2619, ecc_corrected=0, ecc_uncorrected=0, xid_events=1)
+            values.update(energy_j=self._energy_j[gpu], task_memory_mib=memory_mib, memory_clock_mhz=2619)
+            values.update(power_limit_w=scenario.power_limit_w, ecc_corrected=0, ecc_uncorrected=0, xid_events=1)
         return values

@@ -60,7 +60,7 @@ def from_artifact(artifact: Mapping[str, Any]) -> Recording:
 
 def _device_id(device: Device) -> str:
     """MIG slices share a PCI address, so they go by UUID."""
-    return device.uuid if device.mig_parent_uuid else device.pci_bus_id or device.uuid
+    return device.uuid if device.parent_uuid else device.pci_bus_id or device.uuid
 
 
 def _cell(value: float | None) -> str:

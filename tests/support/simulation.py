@@ -23,6 +23,8 @@ def simulate(scenario, seconds, interval_s=1.0, edit=None):
             if edit and isinstance(message, Reading):
                 edit(message)
             recorder.add(message)
+        for message in source.inspect(False) if tick % 60 == 0 else ():
+            recorder.add(message)
         recorder.add(Reading(now_s, HOST, {"cpu_cores": 5 + tick % 7 / 3, "memory_mib": 20000 + tick % 900}, {}))
     return recorder
 

@@ -49,7 +49,7 @@ function redraw() {
     busy && plot("Utilisation by GPU", html("span", { class: "muted" }, "stronger is busier; blank is no reading"),
       (box) => drawHeatStrip(box, busy, profile)),
     charts(report.charts, "rest", 140),
-    report.table.rows.length > 0 && html("section", { class: "gpus" }, table(report.table.columns, report.table.rows)),
+    report.tables.map((one) => html("section", { class: "gpus" }, table(one.columns, one.rows))),
     report.folded.map((section) => fold(section.title, section.title,
       section.rows.length > 0 && table(section.columns, section.rows), section.code && html("pre", {}, section.code))),
   ]);
@@ -72,7 +72,7 @@ function answer(profile) {
   const later = notes.slice(NOTES_ON_FIRST_SCREEN);
   return html("section", { class: `answer ${statusClass(status)}` },
     html("h2", {}, sign(status), html("span", {}, headline)),
-    profile.error && html("p", { class: "error" }, `The work raised ${profile.error}`),
+    profile.error && html("p", { class: "error" }, `It ended with ${profile.error}`),
     html("dl", { class: "tiles" }, tiles.map((tile) => html("div", {},
       html("dt", {}, tile.label),
       html("dd", {}, tile.status && sign(tile.status), tile.value),

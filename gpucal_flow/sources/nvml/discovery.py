@@ -86,7 +86,7 @@ class _Search:
         return Candidate(uuid, slices=slices)
 
     def _slice(self, card: Found, index: int) -> Candidate | None:
-        device = replace(card.device, mig_index=index, mig_parent_uuid=card.device.uuid)
+        device = replace(card.device, mig_index=index, parent_uuid=card.device.uuid)
         calls = Calls(self._around.guard, device.label)
         try:
             handle = calls.make("handle", lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card.handle, index))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -10,6 +9,7 @@ import pynvml
 from gpucal_flow.sources.base import Surroundings, Unreadable
 from gpucal_flow.sources.nvml.calls import MIB, error_for
 from gpucal_flow.sources.nvml.discovery import Found
+from gpucal_flow.sources.processes import Listed, Ownership
 
 Value = float | Sequence[float] | Unreadable | None
 """None means that there is nothing new to say yet, which is not a gap."""
@@ -37,7 +37,7 @@ class Poll:
     """One value for each key."""
 
 
-def polls_for(gpu: Found, around: Surroundings, ownership: "Ownership") -> list[Poll]:
+def polls_for(gpu: Found, around: Surroundings, ownership: Ownership) -> list[Poll]:
     """In order of preference: a poll is made only if those before it left one of its keys unanswered."""
     own, card, nv = gpu.handle, gpu.card, pynvml
 
@@ -76,7 +76,7 @@ def polls_for(gpu: Found, around: Surroundings, ownership: "Ownership") -> list[
         one("fan", "fan_pct", lambda: nv.nvmlDeviceGetFanSpeed(card)),
         one("corrected ECC", "ecc_corrected", lambda: ecc(nv.NVML_MEMORY_ERROR_TYPE_CORRECTED)),
         one("uncorrected ECC", "ecc_uncorrected", lambda: ecc(nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)),
-        one("processes", "task_memory_mib", lambda: ownership.task_memory_mib(own)),
+        one("processes", "task_memory_mib", lambda: ownership.task_memory_mib(listed_processes(gpu))),
     ]
 
 
@@ -149,23 +149,6 @@ class _Gpm:
         self._request = request
 
 
-class Ownership:
-    """The task's share of a GPU's memory, where the driver's PIDs can be trusted to be ours.
-
-    In a container the driver may list the host's PIDs, or none. So "none of these is ours" means zero
-    only after one of ours has been seen in some GPU's list.
-    """
-
-    def __init__(self, task_pids: Callable[[], set[int]]) -> None:
-        self._task_pids = task_pids
-        self._pids_match = False
-
-    def task_memory_mib(self, handle: Any) -> Value:
-        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        task_pids = self._task_pids()
-        if ours := [process.usedGpuMemory for process in listed if process.pid in task_pids]:
-            self._pids_match = True
-            return Unreadable("the driver gives no memory per process") if None in ours else sum(ours) / MIB
-        if self._pids_match and all(Path(f"/proc/{process.pid}").exists() for process in listed):
-            return 0
-        return Unreadable("the driver lists none of this task's processes, so its share is unknown")
+def listed_processes(gpu: Found) -> Listed:
+    listed = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle)
+    return [(one.pid, None if one.usedGpuMemory is None else one.usedGpuMemory / MIB) for one in listed]

@@ -9,13 +9,15 @@ import pynvml
 
 from gpucal_flow.record.metrics import METRICS
 from gpucal_flow.record.model import Driver, Event
-from gpucal_flow.record.reading import Inventory, Message, Reading
+from gpucal_flow.record.reading import Inspection, Inventory, Message, Reading
 from gpucal_flow.sources import visibility
 from gpucal_flow.sources.base import Surroundings, Unreadable
 from gpucal_flow.sources.nvml.calls import Calls, text
 from gpucal_flow.sources.nvml.discovery import Found, discover
-from gpucal_flow.sources.nvml.readers import Ownership, Value, polls_for
+from gpucal_flow.sources.nvml.inspection import inspect_gpu
+from gpucal_flow.sources.nvml.readers import Value, listed_processes, polls_for
 from gpucal_flow.sources.nvml.topology import read_topology
+from gpucal_flow.sources.processes import Ownership
 
 _XID_EVENT_TYPE = 0x8
 _MAX_XIDS_A_POLL = 32  # a storm must not keep us from the other readings
@@ -67,7 +69,11 @@ class NvmlSource:
         for gpu in self._gpus:
             yield from gpu.read(slow)
         yield from self._xids()
-        if self._gpus and not self._has_topology:  # hundreds of calls, so after the first readings
+
+    def inspect(self, with_processes: bool) -> Iterator[Message]:
+        for gpu in self._gpus:
+            yield from gpu.inspect(with_processes)
+        if self._gpus and not self._has_topology:
             self._has_topology = True
             yield read_topology([gpu.found for gpu in self._gpus], self._around.guard)
 
@@ -112,6 +118,7 @@ class _Gpu:
         self._clock = around.clock
         self._calls = Calls(around.guard, found.device.label)
         self._polls = polls_for(found, around, ownership)
+        self._ownership = ownership
         self._lost = False
 
     def listen(self, event_set: Any) -> None:
@@ -148,6 +155,12 @@ class _Gpu:
         if lost and not self._lost:
             yield Event(reading.t_s, "device-lost", lost.reason, reading.subject)
         self._lost = lost is not None
+
+    def inspect(self, with_processes: bool) -> Iterator[Message]:
+        if not self._lost:
+            listed = self._calls.attempt("processes", lambda: listed_processes(self.found)) if with_processes else None
+            processes = None if listed is None else self._ownership.processes(listed)
+            yield Inspection(self._clock(), self.found.device.uuid, inspect_gpu(self.found, self._calls, processes))
 
 
 def _note(reading: Reading, keys: Sequence[str], values: Sequence[Value]) -> None:

@@ -36,12 +36,19 @@ def read_topology(gpus: Sequence[Found], guard: Guard) -> Topology:
     return Topology(links)
 
 
+def link_states(gpu: Found, calls: Calls) -> list[bool | None]:
+    """For each link that a GPU could have: up, down, or None if it has no such link."""
+    ask = pynvml.nvmlDeviceGetNvLinkState
+    states = (calls.attempt("NVLink state", partial(ask, gpu.handle, link)) for link in range(_MAX_NVLINKS))
+    return [None if state is None else bool(state) for state in states]
+
+
 def _nvlink_ends(gpu: Found, guard: Guard) -> Counter[str]:
     """How many active NVLinks lead to a switch, and to each PCI address."""
     calls = Calls(guard, gpu.device.label)
     ends: Counter[str] = Counter()
-    for link in range(_MAX_NVLINKS):
-        if not calls.attempt("NVLink state", partial(pynvml.nvmlDeviceGetNvLinkState, gpu.handle, link)):
+    for link, is_up in enumerate(link_states(gpu, calls)):
+        if not is_up:
             continue
         kind = calls.attempt("NVLink peer", partial(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu.handle, link))
         if kind == _NVSWITCH_DEVICE_TYPE:

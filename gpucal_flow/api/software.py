@@ -1,0 +1,52 @@
+"""Versions of the software around the work. Nothing is imported in order to ask."""
+
+import contextlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+from gpucal_flow.record.model import Driver
+from gpucal_flow.record.sharing import digest
+from gpucal_flow.record.version import __version__
+
+_NCCL_PACKAGES = ("nvidia-nccl-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu11")
+
+
+def software_in_use() -> dict[str, str]:
+    """For a run: what the work itself has imported."""
+    found = {"gpucal": __version__, "python": platform.python_version()}
+    build = getattr(sys.modules.get("torch.version"), "__dict__", {})
+    if "cuda" in build and "hip" in build:  # absent while the work is still importing it
+        found["torch"] = str(build.get("__version__"))
+        kinds = (f"{kind} {build[kind]}" for kind in ("cuda", "hip", "xpu") if build.get(kind))
+        found["torch_build"] = next(kinds, "cpu")
+    return found
+
+
+def software_stack() -> dict[str, str]:
+    """For a check: what is installed."""
+    found = {
+        "gpucal": __version__,
+        "python": platform.python_version(),
+        "kernel": platform.release(),
+        "torch": installed_version("torch"),
+        "nccl": next(filter(None, map(installed_version, _NCCL_PACKAGES)), None),
+    }
+    with contextlib.suppress(OSError):
+        found["rocm"] = Path(os.environ.get("ROCM_PATH") or "/opt/rocm", ".info/version").read_text().strip()
+    return {name: version for name, version in found.items() if version}
+
+
+def installed_version(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def with_fingerprint(stack: dict[str, str], driver: Driver) -> dict[str, str]:
+    """Two nodes with the same fingerprint run the same driver, kernel and libraries."""
+    return {**stack, "fingerprint": digest(repr((sorted(stack.items()), driver.version, driver.cuda_version)))}

@@ -1,0 +1,80 @@
+"""gpucal check: judge this node."""
+
+import re
+from pathlib import Path
+
+import click
+
+from gpucal_flow.api.checking import Check, every
+from gpucal_flow.api.criteria import resolve_criteria
+from gpucal_flow.api.result import recording_of, report_of
+from gpucal_flow.cli import output
+from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.model import Context
+from gpucal_flow.report.sections import burn_table
+from gpucal_flow.report.text import progress_line
+from gpucal_flow.stores.files import write_atomically, write_json
+
+_EXIT_CODES = {"fail": 1, "unknown": 3}
+_PROGRESS_EVERY_S = 5.0
+
+
+@click.command()
+@click.option("--level", metavar="passive|smoke|burn", help="How hard to look.  [default: passive]")
+@click.option("--min-gpus", metavar="N", help="The fewest GPUs that must be visible.  [default: 1]")
+@click.option("--min-free-memory-gib", metavar="G", help="The free memory that each must have.")
+@click.option("--exclusive", is_flag=True, default=None, help="Fail if anyone else is using one.")
+@click.option("--skip", multiple=True, metavar="CHECK", help="Leave a check out. May be repeated.")
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Set any threshold. May be repeated.")
+@click.option("--config", type=output.FILE, help="A TOML file of thresholds.")
+@click.option("--out", type=output.FILE, help="Write the result here, as JSON.")
+@click.option("--out-dir", type=click.Path(file_okay=False, path_type=Path), help="Write it to DIR/<short host>.json.")
+@click.option("--html", type=output.FILE, help="Write the report here, as one offline page.")
+@click.option("--host", metavar="NAME", help="This node's name in the result.")
+@click.option("--redact", is_flag=True, help="Hash UUIDs and the host's name, for sharing.")
+@click.option("--fail-on", type=click.Choice(["fail", "warn"]), default="fail", help="What exits with 1.")
+@click.option("--exit-zero", is_flag=True, help="Exit with 0 whatever the verdict.")
+@output.json_option
+def check(
+    settings: tuple[str, ...],
+    skip: tuple[str, ...],
+    out: Path | None,
+    out_dir: Path | None,
+    html: Path | None,
+    host: str | None,
+    redact: bool,
+    fail_on: str,
+    exit_zero: bool,
+    as_json: bool,
+    **flags: object,
+) -> int:
+    """Judge this node's GPUs. Exits with 0 for pass or warn, 1 for fail and 3 for unknown."""
+    if wrong := [setting for setting in settings if "=" not in setting]:
+        raise GpucalError(f"--set takes NAME=VALUE, not {wrong[0]!r}")
+    if host is not None and not re.fullmatch(r"\w[\w.-]*", host):
+        raise GpucalError(f"--host must be a host's name, not {host!r}")
+    options: dict[str, object] = {
+        name.strip().replace("-", "_"): value for name, _, value in (setting.partition("=") for setting in settings)
+    }
+    options |= {name: value for name, value in {**flags, "skip": ",".join(skip)}.items() if value}
+    criteria = resolve_criteria(options)
+    for option, path in {"--out": out, "--out-dir": out_dir and out_dir / "node.json", "--html": html}.items():
+        output.require_writable(option, path)
+
+    progress = every(_PROGRESS_EVERY_S, lambda recording: output.say(progress_line(recording), stderr=True))
+    profile = Check(criteria, Context(task="GPU check"), host=host, hide_names=redact).run(progress)
+    recording, document = recording_of(profile), profile.to_dict()
+    if as_json:
+        output.print_json(document)
+    else:
+        output.print_summary(report_of(profile))
+        output.print_table(burn_table(recording))
+    short_host = (recording.host.name or "unknown").partition(".")[0].lower()
+    for path in filter(None, (out, out_dir and out_dir / f"{short_host}.json")):
+        with output.writing(path):
+            write_json(path, document)
+    if html:
+        with output.writing(html):
+            write_atomically(html, profile.to_html().encode())
+    codes = _EXIT_CODES | ({"warn": 1} if fail_on == "warn" else {})
+    return 0 if exit_zero else codes.get(profile.status, 0)

@@ -1,0 +1,77 @@
+"""Whether someone else is using a GPU that the task is about to use."""
+
+import fnmatch
+from collections.abc import Iterator
+
+from gpucal_flow.health.verdicts import Verdict, each_gpu, unread
+from gpucal_flow.record.conditions import AtRest, Process
+from gpucal_flow.record.criteria import Criteria
+from gpucal_flow.record.findings import Finding, Status
+from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.wording import gib
+
+# Desktops and monitors, by their names as the kernel cuts them to 15 characters.
+_ALWAYS_ALLOWED = ("Xorg", "Xwayland", "gnome-shell", "nv-hostengine", "dcgm-exporter", "nvidia-cuda-mps")
+# Work needs a context, and a context needs memory. An idle L40S can read 100% busy with none in use.
+_A_CONTEXT_MIB = 100
+
+
+def gpu_busy(recording: Recording) -> Iterator[Finding]:
+    criteria = recording.criteria
+
+    def judge(device: Device) -> Verdict:
+        rest = device.at_rest or AtRest()
+        strangers = strangers_on(device, criteria)
+        if rest.memory_used_mib is None and not strangers:
+            return unread(device, "memory_used_mib")
+        signs = signs_of_use(device, criteria)
+        if not signs and not (criteria.exclusive and strangers):
+            return None
+        status: Status = "warn"
+        if criteria.exclusive:
+            # A PID that we cannot place may be this task's own, seen from outside its container.
+            status = "unknown" if strangers and all(one.owner == "unknown" for one in strangers) else "fail"
+        names = ", ".join(f"{one.name or 'unknown'} ({one.pid})" for one in strangers[:5])
+        return Finding(
+            "gpu-busy",
+            status,
+            f"{device.label} is already in use",
+            " ".join([*signs, *([f"On it: {names}."] if names else [])]),
+            "Stop the other processes, list them in allow_processes, or use another GPU.",
+            "environment",
+            evidence={"memory_used_mib": rest.memory_used_mib, "utilization_pct": rest.utilization_pct},
+        )
+
+    return each_gpu(recording, "gpu-busy", judge, what="Other users", passed="None", asked_for=criteria.exclusive)
+
+
+def strangers_on(device: Device, criteria: Criteria) -> list[Process]:
+    allowed = [*_ALWAYS_ALLOWED, *criteria.allow_processes, *(name[:15] for name in criteria.allow_processes)]
+    return [
+        process
+        for process in (device.at_rest or AtRest()).processes or ()
+        if process.owner != "task" and not any(fnmatch.fnmatchcase(process.name or "", name) for name in allowed)
+    ]
+
+
+def signs_of_use(device: Device, criteria: Criteria) -> list[str]:
+    """What the task's own and the allowed processes do not explain."""
+    rest, strangers = device.at_rest or AtRest(), strangers_on(device, criteria)
+    explained = [process for process in rest.processes or () if process not in strangers]
+    other_mib = (rest.memory_used_mib or 0) - sum(process.memory_mib or 0 for process in explained)
+    signs = []
+    if other_mib >= max(criteria.busy_memory_gib * 1024, 1):
+        signs.append(f"{gib(other_mib)} GiB is taken.")
+    may_be_theirs = other_mib >= _A_CONTEXT_MIB and (strangers or not explained)
+    if may_be_theirs and (rest.utilization_pct or 0) >= max(criteria.busy_utilization_pct, 1):
+        signs.append(f"It is {rest.utilization_pct:.0f}% busy.")
+    return signs
+
+
+def is_in_use(device: Device, criteria: Criteria) -> bool:
+    return bool(strangers_on(device, criteria) or signs_of_use(device, criteria))
+
+
+def is_shared(device: Device) -> bool:
+    """A slice or a virtual GPU has part of a card, so a whole card's figures would be unfair to it."""
+    return bool(device.parent_uuid or device.condition.virtual or (device.at_rest and device.at_rest.processes))

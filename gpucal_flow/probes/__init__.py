@@ -1,0 +1,1 @@
+"""Gives each GPU real work, in child processes under a watchdog."""

@@ -1,0 +1,89 @@
+"""The parent's end of one GPU's probe process."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpucal_flow.record.conditions import Probe
+from gpucal_flow.record.model import Device
+
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from gpucal_flow.probes.worker import main; main()"
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class Plan:
+    burn_s: float
+    """0 for the smoke test alone."""
+    timeout_s: float
+    simulate: str | None = None
+    torch_device: str = "cuda"
+
+
+class ProbeProcess:
+    def __init__(self, device: Device, position: int, plan: Plan) -> None:
+        self.probe = Probe()
+        self._timeout_s = plan.timeout_s
+        self._heard_s = time.monotonic()
+        self._has_go = False
+        environment = {name: value for name, value in os.environ.items() if name not in _VISIBILITY}
+        if device.vendor == "amd":
+            environment["ROCR_VISIBLE_DEVICES"] = str(device.index)
+        else:
+            environment["CUDA_VISIBLE_DEVICES"] = device.uuid
+        self._input = os.pipe()  # we keep its reading end, so that writing to a dead worker raises no SIGPIPE
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(Path(__file__).absolute().parents[2])],
+            stdin=self._input[0],
+            stdout=subprocess.PIPE,
+            stderr=None if os.environ.get("GPUCAL_DEBUG") else subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
+        orders = {"parent_pid": os.getpid(), "position": position, "device": plan.torch_device}
+        os.write(
+            self._input[1], json.dumps(orders | {"burn_s": plan.burn_s, "simulate": plan.simulate}).encode() + b"\n"
+        )
+        self._reader = threading.Thread(target=self._read, name="gpucal-probe", daemon=True)
+        self._reader.start()
+
+    def is_working(self) -> bool:
+        """Whether it has more to say unprompted. One that has been silent for too long is ended here."""
+        waits = self.probe.stage == "ready" and not self._has_go
+        if self.probe.outcome == "running" and not waits and time.monotonic() - self._heard_s > self._timeout_s:
+            self.end("hung", f"no answer in {self._timeout_s:g} s")
+        return self.probe.outcome == "running" and not waits
+
+    def go(self) -> None:
+        self._heard_s, self._has_go = time.monotonic(), True
+        if self._input:
+            os.write(self._input[1], b"go\n")
+
+    def end(self, outcome: str = "stopped", detail: str | None = None) -> None:
+        """Stop it, and keep what it had measured."""
+        was_running = self.probe.outcome == "running"
+        self._process.kill()
+        self._reader.join(2.0)  # it may be too deep in the driver to die yet
+        if was_running and self.probe.outcome != "done":
+            self.probe = replace(self.probe, outcome=outcome, detail=detail)
+        for descriptor in self._input:
+            os.close(descriptor)
+        self._input = ()  # type: ignore[assignment]
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, TypeError, AttributeError):  # a start-up hook may print too
+                    update = json.loads(line)
+                    figures = self.probe.figures | {k: round(v, 3) for k, v in update.pop("figures", {}).items()}
+                    self.probe, self._heard_s = replace(self.probe, **update, figures=figures), time.monotonic()
+        status = self._process.wait()
+        if self.probe.outcome == "running":
+            self.probe = replace(self.probe, outcome="error", detail=f"the probe ended with status {status}")

@@ -1,0 +1,90 @@
+"""One GPU's probe process. It prints each change to its Probe as a JSON line, and ends with its parent."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpucal_flow.record.errors import describe
+
+Update = dict[str, Any]
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    output = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    orders = json.loads(sys.stdin.readline())
+    go = _end_with(orders["parent_pid"])
+    try:
+        for update in (_simulated if orders["simulate"] else _real)(orders, go.wait):
+            print(json.dumps(update), file=output)
+    except Exception as error:  # noqa: BLE001
+        print(json.dumps({"outcome": "error", "detail": describe(error)}), file=output)
+    os._exit(0)  # tearing a context down can hang on a sick GPU
+
+
+def _real(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator[Update]:
+    try:
+        import torch
+
+        from gpucal_flow.probes import workloads
+    except (ImportError, OSError) as error:
+        yield {"outcome": "no-torch", "detail": describe(error)}
+        return
+    yield {"stage": "smoke"}
+    device = torch.device(orders["device"])
+    if device.type == "cuda" and not torch.cuda.is_available():
+        build = "is a CPU-only build" if not (torch.version.cuda or torch.version.hip) else "finds no usable GPU"
+        yield {"outcome": "no-gpu", "detail": f"torch {torch.__version__} {build}"}
+        return
+    yield {"stage": "ready", "smoke_correct": workloads.smoke(device)}
+    if orders["burn_s"]:
+        wait_for_go()
+        yield {"stage": "bandwidth", "dtype": str(workloads.dtype_for(device)).removeprefix("torch.")}
+        yield {"stage": "load", "figures": workloads.bandwidth(device)}
+        yield from ({"figures": figures} for figures in workloads.load(device, orders["burn_s"]))
+    yield {"outcome": "done"}
+
+
+def _simulated(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator[Update]:
+    from gpucal_flow.sources.simulated import SCENARIOS
+
+    scenario, gpu = SCENARIOS[orders["simulate"]], orders["position"]
+    fault = scenario.probe_fault if gpu == scenario.gpus - 1 else None
+    yield {"stage": "smoke"}
+    if fault == "hung":
+        threading.Event().wait()
+    yield {"stage": "ready", "smoke_correct": fault is None or bool(orders["burn_s"])}
+    if orders["burn_s"]:
+        wait_for_go()
+        yield {"stage": "load", "dtype": "bfloat16", "figures": {"memory_gb_s": 2540 - 9 * gpu, "host_copy_gb_s": 52}}
+        tflops = (730 - 4 * gpu) * scenario.speed(gpu)
+        for done in range(1, int(orders["burn_s"] * 4) + 1):
+            time.sleep(0.25)
+            wrong = done // 3 if fault else 0
+            yield {"figures": {"tflops": tflops, "gemms": 160 * done, "wrong_results": wrong, "matrix_size": 8192}}
+    yield {"outcome": "done"}
+
+
+def _end_with(parent_pid: int) -> threading.Event:
+    """A killed task must leave no load running. Returns the event that the order to begin sets."""
+    go = threading.Event()
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # Linux: works even while we are stuck in a call
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.name == "posix" and os.getppid() != parent_pid:
+        os._exit(0)
+
+    def listen() -> None:
+        while sys.stdin.readline():
+            go.set()
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return go

@@ -1,0 +1,110 @@
+"""The state of a GPU and of its node, as opposed to their activity. None means that it was not read."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    owner: Literal["task", "other", "unknown"]
+    name: str | None = None
+    memory_mib: float | None = None
+
+
+@dataclass(frozen=True)
+class GpuCondition:
+    remapped_rows: int | None = None
+    """Those remapped for uncorrectable errors."""
+    remap_failed: bool | None = None
+    retired_pages: int | None = None
+    repair_pending: bool | None = None
+    """A remap or a retirement waits for the next reset."""
+    recovery_action: str | None = None
+    temperature_limit_c: float | None = None
+    default_power_limit_w: float | None = None
+    pcie_width: int | None = None
+    pcie_generation: int | None = None
+    pcie_replays: int | None = None
+    links_up: int | None = None
+    """NVLink or XGMI."""
+    links_down: int | None = None
+    link_error: bool | None = None
+    fabric: str | None = None
+    """One of "ready", "not started", "starting" and "failed"; None on a part that has no fabric."""
+    virtual: bool | None = None
+    processes: list[Process] | None = None
+    """Listed only by a check."""
+
+
+@dataclass(frozen=True)
+class AtRest:
+    """A GPU as a check found it, before any probe of ours touched it."""
+
+    memory_used_mib: float | None = None
+    utilization_pct: float | None = None
+    temperature_c: float | None = None
+    processes: list[Process] | None = None
+
+
+@dataclass(frozen=True)
+class KernelLine:
+    """The latest of the kernel log's lines about one fault. Its text is not kept: it names processes."""
+
+    kind: str
+    t_s: float | None = None
+    """Negative if it came before the run; None if the log has no times."""
+    address: str | None = None
+    """PCI domain, bus and device, as in 0000:9b:00."""
+    code: int | None = None
+    fatal: bool | None = None
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    device: str
+    port: int
+    state: str
+    physical_state: str | None = None
+    link_layer: str | None = None
+    rate: str | None = None
+    firmware: str | None = None
+    selected: bool | None = None
+    """Whether NCCL_IB_HCA chooses it; None if that is not set."""
+
+
+@dataclass(frozen=True)
+class NodeCondition:
+    kernel_log: list[KernelLine] | None = None
+    kernel_log_gap: str | None = None
+    rdma_ports: list[RdmaPort] = field(default_factory=list)
+    memlock_mib: int | None = None
+    """-1 for no limit."""
+    open_files: int | None = None
+    clock_synchronised: bool | None = None
+    oom_kills: int | None = None
+    """In the task's cgroup, since the run began."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What happened when one GPU was given work."""
+
+    outcome: str = "running"
+    """Or "done", "stopped", "refused", "no-torch", "no-gpu", "error" or "hung"."""
+    stage: str = "import"
+    """The last one begun: "import", "smoke", "ready", "bandwidth" or "load"."""
+    detail: str | None = None
+    smoke_correct: bool | None = None
+    dtype: str | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Burn:
+    started_s: float
+    ended_s: float | None = None
+    stop_cause: str | None = None
+    """Why the watchdog ended it early: "overheating", "memory errors" or "lost telemetry"."""
+    stop_subject: str | None = None

@@ -1,0 +1,44 @@
+"""Making a stored profile fit to pass on: a content id, and hashes in place of what identifies a machine."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from gpucal_flow.record.codec import Document
+
+_UUID = re.compile(r"(GPU|MIG)-(?!redacted)[0-9A-Za-z][0-9A-Za-z:./-]*")
+
+
+def with_content_id(document: Document) -> Document:
+    """The same content has the same id, and the same text: the keys come back sorted."""
+    content = json.dumps(
+        {k: v for k, v in document.items() if k != "content_id"}, sort_keys=True, separators=(",", ":")
+    )
+    return dict(sorted({**json.loads(content), "content_id": f"sha256:{digest(content, 64)}"}.items()))
+
+
+def redacted(document: Document) -> Document:
+    """The same machine always gets the same hashes, so shared results can still be compared."""
+    host = document["host"]["name"]
+    names = {device["uuid"]: f"GPU-redacted-{digest(device['uuid'])}" for device in document["devices"]}
+    names |= {host: f"host-{digest(host)}"} if host else {}
+
+    def hide(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: hide(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [hide(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+        if key in ("uuid", "subject", "stop_subject", "name") and value in names:
+            return names[value]
+        if host and key in ("error", "detail", "message", "task", "artifact", "samples_path"):
+            value = re.sub(rf"(?<![\w-]){re.escape(host)}(?![\w-])", names[host], value)
+        return _UUID.sub(lambda found: f"GPU-redacted-{digest(found[0])}", value)
+
+    return dict(hide(document))
+
+
+def digest(text: str, length: int = 12) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
