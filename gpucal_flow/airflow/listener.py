@@ -22,7 +22,7 @@ def on_task_instance_running(task_instance: Any) -> None:
     """Airflow calls this after it has rendered the templates, and before it looks `execute` up."""
     task = getattr(task_instance, "task", None)  # absent when the API server reports a change of state
     if task is not None and is_chosen(task) and works_here(task):
-        task.execute = _watched(task.execute)
+        task.execute = _watched(task)
 
 
 def is_chosen(task: Any) -> bool:
@@ -47,9 +47,12 @@ def _names(option: str) -> set[str]:
     return {name.strip() for name in (compat.option(option) or "").split(",")} - {""}
 
 
-def _watched(execute: Any) -> Any:
+def _watched(task: Any) -> Any:
+    execute = task.execute
+
     @functools.wraps(execute)
     def watched(context: Any, *args: Any, **kwargs: Any) -> Any:
+        vars(task).pop("execute", None)  # so that the operator can still be pickled and copied
         try:
             from gpucal_flow.airflow.task_watch import TaskWatch
 

@@ -110,9 +110,9 @@ class GpuCheckOperator(compat.BaseOperator):
 
         try:
             criteria = resolve_criteria(self._options())
-            watch = TaskWatch(context, self.interval, self.samples_path, self.artifact_path, self.conn_id)
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
+        watch = TaskWatch(context, self.interval, self.samples_path, self.artifact_path, self.conn_id)
         gate, refusal = watch.gate(criteria)
         if refusal or (self.python_callable is None and self.bash_command is None):
             watch.keep(gate)

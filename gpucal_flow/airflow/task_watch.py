@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from inspect import iscoroutinefunction
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,9 +16,9 @@ from gpucal_flow.api.checking import PROGRESS_S, Check, every, refusal
 from gpucal_flow.api.result import Profile, recording_of, report_of, xcom_of
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
 from gpucal_flow.monitor.publisher import Publisher
-from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.record.criteria import Criteria
-from gpucal_flow.record.errors import describe
+from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.model import Context
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.report.payload import XCOM
@@ -43,7 +44,11 @@ class TaskWatch:
         conn_id: str | None = None,
     ) -> None:
         self._ti = ti = context["ti"]
-        self._settings = resolve_settings(interval or compat.option("interval"), samples_path)
+        try:
+            self._settings = resolve_settings(interval or compat.option("interval"), samples_path)
+        except GpucalError as error:  # a typo in a worker's configuration must not fail its tasks
+            log.warning("gpucal: %s; the defaults are used", error)
+            self._settings = Settings()
         self._artifact_path = artifact_path or compat.option("artifact_path")
         self._conn_id = conn_id or (None if artifact_path else compat.option("conn_id"))
         is_mapped = ti.map_index is not None and ti.map_index >= 0
@@ -53,7 +58,8 @@ class TaskWatch:
         self._watched: Check | Run | None = None
         self._publisher = Publisher("the GPU tab's snapshot", log.warning)
         # An async task's own writes fail, instead of waiting, while another thread has the channel.
-        is_live = compat.HAS_TAB and compat.threads_may_write() and not getattr(ti.task, "is_async", False)
+        is_async = getattr(ti.task, "is_async", False) or iscoroutinefunction(getattr(ti.task, "python_callable", None))
+        is_live = compat.HAS_TAB and compat.threads_may_write() and not is_async
         self._state_store = context.get("task_state_store") if is_live else None
 
     def gate(self, criteria: Criteria) -> tuple[Profile, str | None]:

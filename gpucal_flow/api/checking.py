@@ -74,7 +74,7 @@ class Check:
 
     def _observe(self) -> None:
         """Watch at rest. A doubt must last before it counts: the last job may still be giving its memory back."""
-        self._monitor.wait_until_read(2 * self._settings.call_timeout_s + 5)
+        self._monitor.wait_until_read()
         deadline_s = time.monotonic() + self._criteria.sustained_s + 3 * _INTERVAL_S
         time.sleep(_BASELINE_S if self._criteria.level == "burn" else _FIRST_LOOK_S)
         while True:

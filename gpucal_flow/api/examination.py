@@ -28,7 +28,7 @@ def examine() -> Examination:
     began_s = time.monotonic()
     monitor.start()
     try:
-        monitor.wait_until_read(settings.call_timeout_s + 5)
+        monitor.wait_until_read()
         waited_s = time.monotonic() - began_s
         time.sleep(_LOOK_S)
     finally:

@@ -14,7 +14,8 @@ from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe, 
 from gpucal_flow.record.model import Recording
 from gpucal_flow.stores import files, outerbounds
 
-_PATHSPEC = re.compile(r"[A-Za-z_]\w*(/[\w-]+){1,3}")
+# A run on Argo has dots in its id.
+_PATHSPEC = re.compile(r"[A-Za-z_]\w*(/[\w.-]+){1,3}(?<!\.json)(?<!\.html)(?<!\.gz)(?<!\.csv)")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://")
 # Snapshots come at least every 30 s. The page uses the same figure.
 _SILENT_AFTER_S = 150

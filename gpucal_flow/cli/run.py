@@ -1,5 +1,7 @@
 """gpucal run: profile a command."""
 
+import os
+import sys
 from pathlib import Path
 
 import click
@@ -59,11 +61,14 @@ def run(
 
 
 def _keep(profile: Profile, publisher: Publisher, out: Path | None, html: Path | None, xcom: Path | None) -> None:
-    # Standard output is the command's. The summary goes first, so that `--xcom /dev/stdout` is the last line.
-    output.print_summary(report_of(profile), stderr=True)
     if out:
         publisher.finish(lambda: write_json(out, profile.to_dict()))
     if html:
         Publisher(str(html)).finish(lambda: write_atomically(html, profile.to_html().encode()))
+    # Standard output is the command's. The summary comes before `--xcom /dev/stdout`, which must be the last line.
+    try:
+        output.print_summary(report_of(profile), stderr=True)
+    except (OSError, SystemExit):  # nobody is listening, and what is left unwritten would change our exit code
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     if xcom:
         Publisher(str(xcom)).finish(lambda: write_json(xcom, xcom_of(profile)))

@@ -15,7 +15,8 @@ _START_UP_S = 60.0
 # Below this mean, the step would finish about as soon without waiting for a GPU.
 _IDLE_PCT = 10.0
 # Creating a CUDA context alone shows as a blip and takes several hundred MiB.
-_UNUSED_PCT, _CONTEXT_MIB = 1.0, 1024
+# A GPU that works in rare bursts, as for evaluation, goes higher.
+_UNUSED_PCT, _A_BLIP_PCT, _CONTEXT_MIB = 1.0, 50.0, 1024
 
 
 def gpu_idle(recording: Recording) -> Iterator[Finding]:
@@ -53,6 +54,7 @@ def gpu_unused(recording: Recording) -> Iterator[Finding]:
     if not any((busy[device.uuid] or 0) >= _IDLE_PCT for device in task_devices(recording)):
         return
     still = [d for d in recording.devices if (pct := busy[d.uuid]) is not None and pct < _UNUSED_PCT]
+    still = [device for device in still if device.summary["utilization_pct"].max < _A_BLIP_PCT]
     owned = owned_devices(recording)
     unused = [device for device in still if device in owned]
     working = len(recording.devices) - len(still)

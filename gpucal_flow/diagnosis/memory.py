@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Recording
-from gpucal_flow.record.ownership import task_devices
+from gpucal_flow.record.ownership import owned_devices, task_devices
 from gpucal_flow.record.wording import gib
 
 # A polled peak is a lower bound, and one longer batch can take the rest.
@@ -27,13 +27,17 @@ def memory_near_limit(recording: Recording) -> Iterator[Finding]:
         if own and shared:
             message += f" Only {gib(own.max)} GiB of that was this task's."
             action = "Stop the other processes on this GPU, or give the task a GPU of its own."
+        # Full before the work began, on a GPU that nothing ties to the task: a neighbour's, most likely.
+        is_ours = device in owned_devices(recording) or recording.context.requested_gpus or used.min < 0.9 * used.max
+        if not is_ours:
+            message += " It was as full when this task began, and nothing shows that the task used it."
         yield Finding(
             "memory-near-limit",
-            "warn",
+            "warn" if is_ours else "info",
             f"{device.label} nearly ran out of memory",
             message,
-            action,
-            "environment" if shared else "code",
+            action if is_ours else None,
+            "environment" if shared or not is_ours else "code",
             device.uuid,
             {"peak_mib": used.max, "usable_mib": usable_mib},
             topic="usage",

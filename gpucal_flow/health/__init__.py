@@ -43,6 +43,7 @@ RUN_RULES: tuple[Rule, ...] = (
 )
 
 CHECK_RULES: tuple[Rule, ...] = (
+    cooling.cooling,  # first, because it explains what several others only report
     *RUN_RULES,
     requirements.free_memory,
     requirements.max_temperature,
@@ -61,7 +62,6 @@ CHECK_RULES: tuple[Rule, ...] = (
     speed.gemm_speed,
     speed.memory_bandwidth,
     speed.host_copy,
-    cooling.cooling,
 )
 
 CHECK_IDS = tuple(rule_id(rule) for rule in CHECK_RULES)
@@ -79,7 +79,11 @@ def judge_health(rules: Iterable[Rule], recording: Recording) -> list[Finding]:
 
 def is_unsettled(recording: Recording) -> bool:
     """Whether something was seen that is a fault only if it lasts."""
-    return any(device.held_s or slowdown.was_slowed(device) for device in recording.devices)
+    return any(
+        slowdown.was_slowed(device)
+        or any(key != "links_down" or links.needs_its_links(device) for key in device.held_s)
+        for device in recording.devices
+    )
 
 
 def _is_doubt(finding: Finding) -> bool:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from statistics import fmean, median, pstdev
 
+from gpucal_flow.health.occupancy import is_shared
 from gpucal_flow.health.slowdown import is_power_lowered
 from gpucal_flow.health.verdicts import peers_of
 from gpucal_flow.record.conditions import Burn
 from gpucal_flow.record.findings import Blame, Finding
 from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.wording import duration
 
 _THERMAL_REASONS = ("software_thermal", "hardware_thermal")
 # Airflow order alone makes the GPUs of one healthy node differ by up to about this much.
@@ -22,7 +24,7 @@ def burn_figures(device: Device, recording: Recording) -> dict[str, float]:
     burn = recording.burn
     if burn is None:
         return {}
-    figures: dict[str, float | None] = {"idle_c": device.at_rest and device.at_rest.temperature_c}
+    figures: dict[str, float | None] = {"idle_c": device.at_rest.temperature_c if device.at_rest else None}
     for key, name, spread in (
         ("temperature_c", "steady_c", None),
         ("sm_clock_mhz", "clock_mhz", "clock_variation_pct"),
@@ -45,14 +47,16 @@ def cooling(recording: Recording) -> Iterator[Finding]:
     length_s = (recording.burn.ended_s or recording.duration_s) - recording.burn.started_s
     for device in recording.devices:
         figures = _figures(device)
-        if "gemms" not in figures:
+        if "gemms" not in figures or is_shared(device):  # a neighbour's load heats a shared card too
             continue
         if "steady_c" not in figures or "idle_c" not in figures:
             message = f"{device.label} gave no temperature."
             yield Finding("cooling", "unknown", "Cooling not checked", message, subject=device.uuid, optional=True)
             continue
         story = f"It went from {figures['idle_c']:.0f} °C idle to {figures['steady_c']:.0f} °C under load"
-        story += f", and slowed after {figures['throttled_after_s']:.0f} s." if "throttled_after_s" in figures else "."
+        story += (
+            f", and slowed after {duration(figures['throttled_after_s'])}." if "throttled_after_s" in figures else "."
+        )
         if cause := _cause(device, recording, length_s):
             name, confidence, reason = cause
             title, action, blame = _CAUSES[name]

@@ -113,21 +113,22 @@ def _outages(recording: Recording, kind: str, title: str) -> Iterator[Finding]:
 
 
 def readings(recording: Recording) -> Iterator[Finding]:
-    """Silence is not health: a GPU that was hardly read leaves the verdict unknown."""
+    """Silence is not health: a GPU that was hardly read, or no longer answers, leaves the verdict unknown."""
     lost = {event.subject for event in recording.events_of("device-lost")}
     for device in task_devices(recording):
         covered_s = max((summary.covered_s or 0.0 for summary in device.summary.values()), default=0.0)
         long_enough = recording.duration_s >= max(_COVERAGE_AFTER_S, 4 * (recording.interval_s or 0))
         sparse = long_enough and covered_s < _LEAST_COVERAGE * recording.duration_s
         silent = not device.summary and (recording.state != "running" or long_enough)
-        if device.uuid in lost or not (sparse or silent):
+        stopped = device.held_s.get("silent", -1) >= recording.criteria.sustained_s
+        if device.uuid in lost or not (sparse or silent or stopped):
             continue
         missed = [event.detail for event in recording.events_of("gap") if event.subject == device.uuid]
         why = missed[-1] if missed else device.gaps.get("memory_used_mib", "the driver answered late or seldom")
         yield Finding(
             "readings",
             "unknown",
-            f"{device.label} was hardly read",
+            f"{device.label} {'stopped answering' if stopped and device.summary else 'was hardly read'}",
             f"Readings cover {duration(covered_s)} of {duration(recording.duration_s)}: {why}.",
             _RESTART_CONTAINER if "Unknown Error" in why else _SEE_DOCTOR,
             "environment",

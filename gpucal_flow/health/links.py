@@ -38,7 +38,7 @@ def pcie(recording: Recording) -> Iterator[Finding]:
 
 
 def gpu_links(recording: Recording) -> Iterator[Finding]:
-    devices = [device for device in task_devices(recording) if _needs_its_links(device)]
+    devices = [device for device in task_devices(recording) if needs_its_links(device)]
     if len(devices) < 2:
         return
     if not any(device.condition.links_up for device in devices):
@@ -75,7 +75,7 @@ def fabric(recording: Recording) -> Iterator[Finding]:
         yield Finding("fabric", "pass", "NVLink fabric", "No GPU stayed unregistered.")
 
 
-def _needs_its_links(device: Device) -> bool:
+def needs_its_links(device: Device) -> bool:
     """A PCIe card without a bridge shows every NVLink down, and some V100 boards wire only a few."""
     on_a_fabric = device.condition.fabric is not None or "SXM4" in (device.name or "") or device.vendor == "amd"
     return on_a_fabric and device.condition.links_up is not None

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn, TypeVar
 
 from gpucal_flow.monitor.breadcrumb import Breadcrumb
@@ -29,7 +29,7 @@ from gpucal_flow.sources.vendors import AnyVendor
 _T = TypeVar("_T")
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 30.0
 _PARENT_CHECK_S = 1.0
-_INSPECT_S, _SLOW_IN_A_CHECK_S = 60.0, 0.25
+_INSPECT_S = 60.0
 # About three hours of eight GPUs at 1 Hz. A step that is too busy for longer than that gets a gap.
 _MAX_BACKLOG_BYTES = 32 * 1024 * 1024
 
@@ -103,17 +103,25 @@ class _Sampler:
             return
         due_s = slow_due_s = inspect_due_s = self._clock()
         interval_s, is_check = self._orders.interval_s, self._orders.is_check
+        inspecting: Iterator[Message] | None = None
         while True:
             last = self._stopping.is_set()
             if slow := last or self._clock() >= slow_due_s:
-                slow_due_s = due_s + (_SLOW_IN_A_CHECK_S if is_check else SLOW_S) - interval_s / 2
+                slow_due_s = due_s + (0 if is_check else SLOW_S) - interval_s / 2
             self._send_as_read(source.read(slow))
-            if slow and (last or is_check or self._clock() >= inspect_due_s):
+            if last or (inspecting is None and (is_check or self._clock() >= inspect_due_s)):
                 inspect_due_s = due_s + _INSPECT_S
-                self._send_as_read(source.inspect(with_processes=is_check))
+                inspecting = iter(source.inspect(with_processes=is_check))
+            due_s = _next_due(due_s, interval_s, self._clock())
+            # An inspection is hundreds of calls. It gets the time between two polls, and goes on after the next.
+            for message in inspecting or ():
+                self._outbox.send([message])
+                if not last and self._clock() >= due_s:
+                    break
+            else:
+                inspecting = None
             if last:
                 return
-            due_s = _next_due(due_s, interval_s, self._clock())
             self._stopping.wait(due_s - self._clock())
 
     def _send_as_read(self, messages: Iterable[Message]) -> None:

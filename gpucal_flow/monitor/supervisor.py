@@ -79,17 +79,12 @@ class Monitor:
         """Only simulated GPUs need telling that a burn has begun."""
         self._inbox.put((None, LOAD_BEGINS))
 
-    def wait_until_read(self, timeout_s: float) -> None:
-        """Wait for a reading of the GPUs, or for word that there is none to take."""
-        recorder = self._recorder
-
-        def answered() -> bool:
-            if recorder.devices:
-                return recorder.last_gpu_reading_s is not None
-            return recorder.driver.state != "starting"
-
+    def wait_until_read(self) -> None:
+        """Wait until every GPU has been looked at, or for word that there is none. Slow is not broken."""
+        recorder, timeout_s = self._recorder, self._settings.call_timeout_s
         with self._changed:
-            self._changed.wait_for(answered, timeout_s)
+            self._changed.wait_for(lambda: recorder.driver.state != "starting", 2 * timeout_s + _START_UP_S)
+            self._changed.wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
 
     def snapshot(self, detail: Detail = FULL) -> Recording:
         with self._changed:

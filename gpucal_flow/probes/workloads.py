@@ -83,7 +83,7 @@ def _agrees(result: torch.Tensor, expected: torch.Tensor, size: int) -> bool:
     """Within a few roundings: a library may add in another order. Entries are about sqrt(size) large."""
     return all(
         torch.allclose(ours.float(), theirs.float(), rtol=2**-6, atol=size**0.5 * 2**-6)
-        for ours, theirs in zip(result.split(1024), expected.split(1024), strict=True)
+        for ours, theirs in zip(torch.split(result, 1024), torch.split(expected, 1024), strict=True)
     )
 
 
@@ -92,7 +92,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _timed_s(device: torch.device, work: Callable[[], object]) -> float:
-    wait = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else (lambda: None)
+    wait: Callable[[], None] = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else (lambda: None)
     wait()
     began_s = time.perf_counter()
     work()

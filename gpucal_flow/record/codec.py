@@ -7,11 +7,11 @@ from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.findings import Finding, overall_status
 from gpucal_flow.record.model import Recording
 from gpucal_flow.record.plain import from_plain, to_plain
+from gpucal_flow.record.series import LONGEST_RUN_S
 
 FORMAT = "gpucal.profile"
 VERSION = 1
 _REQUIRED_KEYS = ("duration_s", "devices", "findings")
-_LONGEST_RUN_S = 1e9
 
 Document = dict[str, Any]
 
@@ -35,7 +35,7 @@ def decode(document: object) -> tuple[Recording, list[Finding]]:
         if missing := [key for key in _REQUIRED_KEYS if key not in document]:
             raise GpucalError(f"{missing[0]} is missing")
         recording = from_plain(Recording, dict(document))
-        if not 0 <= recording.duration_s < _LONGEST_RUN_S:
+        if not 0 <= recording.duration_s < LONGEST_RUN_S:
             raise GpucalError("duration_s is out of range")
         return recording, from_plain(list[Finding], document["findings"], "findings")
     except GpucalError as error:

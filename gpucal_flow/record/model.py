@@ -58,7 +58,7 @@ class Device(Measured):
     condition: GpuCondition = field(default_factory=GpuCondition)
     """As last inspected."""
     held_s: dict[str, float] = field(default_factory=dict)
-    """For how long "links_down" and "fabric" have been wrong, if they are."""
+    """For how long "links_down", "fabric" or "silent" has been the case, if it still is."""
     at_rest: AtRest | None = None
     probe: Probe | None = None
 

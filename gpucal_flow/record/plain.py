@@ -77,6 +77,7 @@ def _decode_time(value: Any, where: str) -> datetime:
         time = datetime.fromisoformat(str(value).replace("Z", "+00:00"))
     except ValueError:
         raise GpucalError(f"{where} should be an ISO 8601 time") from None
+    _expect(1970 <= time.year < 9000, where, "a time in this era")
     return time if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
 

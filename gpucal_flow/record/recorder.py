@@ -63,6 +63,10 @@ class Recorder:
             case Event():
                 self._events.add(message)
 
+    def has_seen_every_gpu(self) -> bool:
+        """Whether each has been polled and then either inspected or found silent."""
+        return all(self._ledgers[uuid].is_seen for uuid in self.devices)
+
     def interrupt(self) -> None:
         """Say that readings have stopped for a while."""
         for ledger in self._ledgers.values():
@@ -105,6 +109,7 @@ class _Ledger:
         self._energy = EnergyTally(max(interval_s, SLOW_S))
         self._throttle = ThrottleTally(interval_s)
         self._condition = GpuCondition()
+        self.is_seen = False
         self._wrong_s: dict[str, tuple[float, float]] = {}  # the first and the latest time that it was seen
 
     def add(self, reading: Reading) -> None:
@@ -125,11 +130,15 @@ class _Ledger:
             histories[key].add(t_s, value, low, high)
         for key, reason in reading.gaps.items():
             self._miss(reading, key, reason)
+        is_silent = reading.values.keys() <= {"xid_events"}
+        self._hold("silent", is_silent, t_s)
+        self.is_seen |= is_silent
 
     def inspect(self, inspection: Inspection) -> None:
         self._condition, t_s = inspection.condition, inspection.t_s
-        wrong = {"links_down": self._condition.links_down, "fabric": self._condition.fabric not in (None, "ready")}
-        self._wrong_s = {key: (self._wrong_s.get(key, (t_s,))[0], t_s) for key, holds in wrong.items() if holds}
+        self.is_seen = True
+        self._hold("links_down", bool(self._condition.links_down), t_s)
+        self._hold("fabric", self._condition.fabric not in (None, "ready"), t_s)
         if (replays := self._condition.pcie_replays) is not None:
             self._counters.setdefault("pcie_replays", CounterTally(replays)).add(replays)
 
@@ -158,6 +167,12 @@ class _Ledger:
             condition=self._condition,
             held_s={key: round(latest_s - first_s, 3) for key, (first_s, latest_s) in self._wrong_s.items()},
         )
+
+    def _hold(self, key: str, is_wrong: bool, t_s: float) -> None:
+        if is_wrong:
+            self._wrong_s[key] = (self._wrong_s.get(key, (t_s,))[0], t_s)
+        else:
+            self._wrong_s.pop(key, None)
 
     def _miss(self, reading: Reading, key: str, reason: str) -> None:
         if key not in self._gaps and (key in self.histories or key in self._tallied):

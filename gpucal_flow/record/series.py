@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 MAX_BUCKETS = 1024
+LONGEST_RUN_S = 1e9
 _SUMMARY_DIGITS = 3
 _INF = math.inf
 
@@ -36,8 +37,10 @@ class Series:
     max: list[float | None]
 
     def __post_init__(self) -> None:
-        if not (self.step_s > 0 and len(self.min) == len(self.mean) == len(self.max)):
-            raise ValueError("a series needs a positive step_s, and min, mean and max of one length")
+        if not len(self.min) == len(self.mean) == len(self.max):
+            raise ValueError("min, mean and max should have one length")
+        if not 0.001 <= self.step_s <= 2 * LONGEST_RUN_S / max(len(self.mean), 1):
+            raise ValueError("step_s is out of range")
 
     def coarsened(self, duration_s: float, points: int, digits: int) -> "Series":
         """At most `points` buckets for the run. Peaks are kept; the merged buckets count equally."""

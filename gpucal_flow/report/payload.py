@@ -22,6 +22,7 @@ XCOM = Detail(128, CHARTED)
 XCOM_BYTES = 63_000
 _SMALLER = (Detail(64, CHARTED), *(Detail(points, ESSENTIAL) for points in (128, 64, 32, 16)), Detail(1, ()))
 _FEW = 20
+_NEVER_DROPPED = ("uuid", "name", "index", "mig_index", "memory_total_mib", "energy_j", "summary", "series", "gaps")
 
 
 def payload(recording: Recording, findings: Sequence[Finding], detail: Detail) -> Document:
@@ -48,7 +49,7 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator
     for detail in _SMALLER[-3:]:
         yield (smallest := payload(lean, findings, detail))
     report = {**smallest["report"], "folded": []}
-    devices = smallest["devices"]
+    devices = [{key: device[key] for key in _NEVER_DROPPED} for device in smallest["devices"]]
     while devices:
         yield {**smallest, "report": report, "devices": devices}
         devices = devices[: len(devices) // 2]

@@ -36,9 +36,8 @@ def progress_line(recording: Recording) -> str:
     done_s = recording.duration_s - (recording.burn.started_s if recording.burn else recording.duration_s)
     hot = [s.last for device in recording.devices if (s := device.summary.get("temperature_c")) and s.last]
     fast = [d.probe.figures["tflops"] for d in recording.devices if d.probe and "tflops" in d.probe.figures]
-    parts = [
-        f"{'Simulated burn' if recording.simulated else 'Burn'}-in: {duration(done_s)} of {duration(recording.criteria.burn_s)}"
-    ]
+    what = "Simulated burn-in" if recording.simulated else "Burn-in"
+    parts = [f"{what}: {duration(done_s)} of {duration(recording.criteria.burn_s)}"]
     parts += [f"hottest {max(hot):.0f} C"] if hot else []
     parts += [f"slowest {min(fast):,.4g} TFLOPS"] if fast else []
     return ", ".join(parts)

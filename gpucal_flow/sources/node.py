@@ -57,7 +57,9 @@ def rdma_ports(root: Path, wanted: str | None) -> list[RdmaPort]:
                 device.name,
                 number,
                 words(folder / "state") or "UNKNOWN",
-                *(words(path) for path in (folder / "phys_state", folder / "link_layer", folder / "rate")),
+                words(folder / "phys_state"),
+                words(folder / "link_layer"),
+                words(folder / "rate"),
                 words(device / "fw_ver"),
                 _is_selected(wanted, device.name, number) if wanted else None,
             )

@@ -56,7 +56,7 @@ def parse_text(text: str) -> object:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text) - 5 or error.msg.startswith("Unterminated")
+        cut = text.count("{") > text.count("}")
         problem = "truncated" if cut else "not valid"
         raise GpucalError(f"the JSON is {problem} (line {error.lineno}, column {error.colno})") from None
     except (RecursionError, ValueError):

@@ -16,7 +16,7 @@ from tests.support.waiting import problems
 pytestmark = [pytest.mark.compat, pytest.mark.xdist_group("dags-test"), pytest.mark.timeout(600)]
 
 DAGS = """
-import os, time
+import copy, os, time
 from datetime import timedelta
 from pathlib import Path
 try:
@@ -55,12 +55,18 @@ def drain(context, profile):
 
 class SlurmOperator(PythonOperator): ...
 
+class Copies(BashOperator):
+    def execute(self, context):
+        twin = copy.copy(self)
+        return twin.execute.__self__ is twin
+
 with DAG("d", params={"free": 10}):
     Check(task_id="gate", min_gpus=2, gpu_name="a100|l4", min_driver_version="550.54", min_compute_capability=8.0,
           max_temperature_c=70, min_free_memory_gib="{{ params.free }}")
     Check(task_id="refused", min_gpus=3, gpu_name="L40S", min_driver_version="600", min_compute_capability="9.0",
           max_temperature_c=50, min_free_memory_gib=20, on_unhealthy=drain, retry_on_failure=False,
           python_callable=(HOME / "ran").touch, **NO_WAIT)
+    Check(task_id="smoke", level="{{ 'smoke' }}", check_options={"skip": ["gpu-busy"], "probe_timeout_s": 100})
     Check(task_id="retried", min_gpus=3, **NO_WAIT)
     Check(task_id="bad_template", min_gpus="{{ ds_nodash[:0] }}many", **NO_WAIT)
     Check(task_id="callable", python_callable=work, op_args=["{{ 1 + 1 }}"], op_kwargs={"second": "b"}, interval=0.1,
@@ -83,6 +89,7 @@ with DAG("d", params={"free": 10}):
 
     BashOperator(task_id="by_queue", queue="gpu", bash_command="sleep 1; echo {{ params.free }}")
     PythonOperator(task_id="by_queue_fails", queue="gpu", python_callable=fail)
+    Copies(task_id="copies", queue="gpu", bash_command="")
     PythonOperator(task_id="not_chosen", python_callable=lambda: 1)
     PythonSensor(task_id="sensor", queue="gpu", python_callable=lambda: True)
     SlurmOperator(task_id="elsewhere", queue="gpu", python_callable=lambda: 1)
@@ -142,6 +149,14 @@ def test_a_refusal_gives_actual_against_expected_and_the_work_does_not_run(ran):
     assert ran.xcom("refused")["status"] == "fail"
     assert not (ran.home / "ran").exists()
     assert (ran.home / "drained").read_text() == "refused fail"
+
+
+def test_level_and_check_options_reach_the_engine(ran):
+    """The driver is scripted, so no torch, if there is one, can use its GPUs."""
+    profile = ran.xcom("smoke")
+    assert ran.state("smoke")[0] == "failed"
+    assert [profile["criteria"][key] for key in ("level", "skip", "probe_timeout_s")] == ["smoke", ["gpu-busy"], 100]
+    assert profile["devices"][0]["probe"]["outcome"] in ("no-gpu", "no-torch")
 
 
 def test_retry_on_failure_decides_whether_a_refusal_is_retried(ran):
@@ -206,6 +221,7 @@ def test_the_listener_profiles_chosen_tasks_and_leaves_templates_and_results_alo
     assert ran.xcom("by_queue")["interval_s"] == 0.2
     assert problems(gc.load(ran.xcom("by_queue"))) == {}
     assert (ran.state("by_queue_fails")[0], ran.xcom("by_queue_fails")["error"]) == ("failed", "KeyError: 'mine'")
+    assert (ran.xcom("copies", "return_value"), ran.xcom("copies")["state"]) == (True, "finished")
     assert "cannot be called outside" not in ran.log
 
 
@@ -232,7 +248,7 @@ print(json.dumps(sorted(set(sys.modules) - before)))"""
         "torch",
         "matplotlib",
         "metaflow",
-        "gpucal_flow.api",
+        "gpucal_flow.api.result",
         "gpucal_flow.sources",
         "gpucal_flow.report",
     )

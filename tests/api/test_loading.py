@@ -54,6 +54,9 @@ def test_only_the_fixed_keys_are_needed_and_unknown_ones_are_ignored():
     ("data", "message"),
     [
         (TEXT[:5000], "the JSON is truncated"),
+        (TEXT[:-1] + ",}", "the JSON is not valid"),
+        (TEXT.replace('"step_s": 1.0', '"step_s": 1e19'), "step_s is out of range"),
+        (json.dumps(STORED | {"started_at": "9999-12-31T23:59:59"}), "started_at should be"),
         ("", "it is empty"),
         ('{"a": 1}', "not a gpucal profile"),
         ("[1, 2]", "not a gpucal profile"),

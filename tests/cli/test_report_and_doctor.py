@@ -31,7 +31,8 @@ def test_report_json_is_the_profile_and_nothing_else(gpucal, stored):
     ("arguments", "message"),
     [
         (["missing.json"], "missing.json: cannot read it"),
-        (["NoFlow/1/start/2"], "NoFlow/1/start/2: "),
+        (["folder/missing.json"], "missing.json: cannot read it"),
+        (["NoFlow/argo-project.prod.noflow-x7/start/t-1"], "Metaflow knows no such run"),
         (["p.json", "--html", "p.json"], "would be overwritten"),
         (["p.json", "--html", "/dev/null/r.html"], "cannot write"),
     ],

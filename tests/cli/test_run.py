@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -84,6 +85,13 @@ def test_killed_outright_it_leaves_its_last_snapshot_and_no_sampler(driver, tmp_
         process.kill()
     wait_for(lambda: not samplers(driver), 10)
     assert gc.load(out).devices[0].name == "NVIDIA L4"
+
+
+@pytest.mark.parametrize("redirect", ["2>/dev/full", "2>&1 | true"])
+def test_when_nobody_can_read_the_summary_the_files_and_the_exit_code_are_kept(driver, tmp_path, redirect):
+    line = f"{shlex.join(RUN)} --out p.json --xcom x.json -- sleep 1 {redirect}; exit ${{PIPESTATUS[0]}}"
+    assert subprocess.run(["bash", "-c", line], cwd=tmp_path, check=False).returncode == 0
+    assert [gc.load(tmp_path / name).to_dict()["state"] for name in ("p.json", "x.json")] == ["finished"] * 2
 
 
 def test_a_full_disk_costs_one_warning_and_not_the_exit_code(driver, gpucal):

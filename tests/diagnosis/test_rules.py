@@ -42,6 +42,22 @@ def test_an_unused_gpu_is_named_with_the_request_to_make():
     assert "@resources(gpu=3)" in found["gpu-unused"].action
 
 
+def test_a_gpu_that_works_rarely_but_hard_is_not_unused():
+    def edit(reading):
+        if int(reading.t_s) == 60:
+            reading.values["utilization_pct"] = 100
+
+    assert problems(simulation.profile("unused-gpu", edit=edit)) == {}
+
+
+def test_a_card_that_was_full_before_the_task_and_is_not_known_to_be_its_own_is_only_noted():
+    def edit(reading):
+        reading.values.update(task_memory_mib=0, memory_used_mib=80_000)
+
+    assert on_a_shared_worker("healthy", edit=edit).status == "pass"
+    assert on_a_shared_worker("healthy", requested=1, edit=edit).status == "warn"
+
+
 def test_an_unused_gpu_that_holds_memory_is_not_simply_given_up():
     def edit(reading):
         reading.values["memory_used_mib"] = 30_000

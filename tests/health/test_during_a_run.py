@@ -110,9 +110,10 @@ def test_a_driver_that_will_not_start_is_blamed_on_the_environment(driver, code,
     assert advice in finding.action
 
 
-def test_a_gpu_that_falls_silent_is_not_called_healthy():
+@pytest.mark.parametrize("from_s", [10, 110])
+def test_a_gpu_that_falls_silent_is_not_called_healthy(from_s):
     def edit(reading):
-        if reading.t_s > 10:
+        if reading.t_s > from_s:
             reading.gaps.update(dict.fromkeys(reading.values, 'the driver answered "Unknown Error"'))
             reading.values.clear()
 

@@ -50,7 +50,7 @@ def test_a_fault_from_before_the_run_did_not_end_it():
     def logged_at(t_s):
         return NodeCondition(kernel_log=[KernelLine("xid", t_s, "0000:10:00", 119)])
 
-    assert cause("KeyError", node=logged_at(-300))[0] == "exception"
+    assert cause("KeyError", node=logged_at(-300))[0] == "unknown"  # not blamed, and not called healthy either
     assert cause("KeyError", node=logged_at(90))[0] == "hardware-fault"
 
 

@@ -34,6 +34,14 @@ _NUMBERS = {
     "sm_clock": "clocks/sm(_clock)?",
     "memory_clock": "clocks/(mem_clock|memory)",
     "fan": "fan_speed",
+    "default_power_limit_w": "(gpu_)?power_readings/default_power_limit",
+    "temperature_margin": "temperature/gpu_(temp_tlimit|(current_)?t_limit_temp)",
+    "temperature_limit": "temperature/gpu_(temp_max_gpu_threshold|max_operating_temp)",
+    "slowdown_temperature": "temperature/gpu_(temp_slow_threshold|slowdown_temp)",
+    "remapped_rows": "remapped_rows/(remapped_row_unc|uncorrectable_error)",
+    "pcie_width": "pci/.*link_widths?/current(_link_width)?",
+    "pcie_generation": "pci/.*pcie_gen(eration)?/current(_link_gen)?",
+    "pcie_replays": "pci/(replay_counter|replays_since_reset)",
 }
 
 
@@ -98,6 +106,10 @@ def _script_values(index, leaves):
         "reasons": sum(bit for bit, state in states.items() if state == "Active") if known else None,
         "ecc_corrected": errors("correctable"),
         "ecc_uncorrected": errors("uncorrectable"),
+        "remap_pending": int(find(leaves, "remapped_rows/(remapped_row_)?pending") == "Yes"),
+        "remap_failed": int(find(leaves, "remapped_rows/(remapped_row_failure|remapping_failure_occurred)") == "Yes"),
+        "fabric": {"Not Started": 1, "In Progress": 2, "Completed": 3}.get(leaves.get("fabric/state")),
+        "field230": {"None": 0, "Reset": 1, "Reboot": 2}.get(leaves.get("gpu_recovery_action")),
         "processes": "",
         "xids": "",
     }

@@ -29,7 +29,15 @@ L4 = {
     "ecc_uncorrected": 0,
     "processes": "",
     "xids": "",
+    "default_power_limit_w": 72,
+    "temperature_margin": 25,
+    "remapped_rows": 0,
+    "field230": 0,
+    "pcie_width": 16,
+    "pcie_generation": 4,
+    "pcie_replays": 150,
 }
+IDLE = {"used_mib": 1, "utilization": 0, "temperature": 33, "temperature_margin": 53}
 H100 = L4 | {
     "name": "NVIDIA H100 80GB HBM3",
     "capability": "9.0",
@@ -42,6 +50,8 @@ H100 = L4 | {
     "sm_clock": 1980,
     "memory_clock": 2619,
     "mig": 0,
+    "fabric": 3,
+    "default_power_limit_w": 700,
     "nvlinks": "1 " * 18,
     "gpm": 1,
     **{f"gpm{metric}": value for metric, value in {2: 71, 3: 28, 5: 44, 10: 38, 20: 150, 21: 1800}.items()},
@@ -76,11 +86,30 @@ class Script:
         self.path = path
         self.library = library
         self._subjects = {}
+        self.root = path.with_suffix(".root")
+        self.write("dev/kmsg", "")
         self.set("sys", epoch=time.time() - 100, driver="580.105.08", cuda=13000, count=0)
 
     @property
     def environment(self):
-        return {"LD_LIBRARY_PATH": str(self.library), "SCRIPTED_NVML": str(self.path)}
+        return {
+            "LD_LIBRARY_PATH": str(self.library),
+            "SCRIPTED_NVML": str(self.path),
+            "GPUCAL_SYSTEM_ROOT": str(self.root),
+        }
+
+    def write(self, name, text):
+        """A file of the scripted node's /sys or /dev."""
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(str(text))
+        return self
+
+    def log(self, *lines, age_s=5):
+        """Add to the kernel's log, as /dev/kmsg gives it."""
+        stamp = int((time.monotonic() - age_s) * 1e6)
+        with (self.root / "dev/kmsg").open("a") as file:
+            file.writelines(f"4,1,{stamp},-;{line}\n" for line in lines)
+        return self
 
     def gpus(self, count, model=L4, **values):
         for index in range(count):

@@ -343,6 +343,58 @@ int nvmlDeviceGetTopologyCommonAncestor(Subject *first, Subject *second, unsigne
   return OK;
 }
 
+/* Its condition */
+
+NUMBER(nvmlDeviceGetPowerManagementDefaultLimit, unsigned, "default_power_limit_w", 1000)
+NUMBER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, "pcie_width", 1)
+NUMBER(nvmlDeviceGetCurrPcieLinkGeneration, unsigned, "pcie_generation", 1)
+NUMBER(nvmlDeviceGetPcieReplayCounter, unsigned, "pcie_replays", 1)
+NUMBER(nvmlDeviceGetVirtualizationMode, unsigned, "virtualization", 1)
+NUMBER(nvmlDeviceGetRetiredPagesPendingStatus, unsigned, "pages_pending", 1)
+
+int nvmlDeviceGetMarginTemperature(Subject *device, int *out) { ENTER(device); GIVE(&out[1], device, "temperature_margin", 1); return OK; }
+
+int nvmlDeviceGetTemperatureThreshold(Subject *device, int kind, unsigned *out) {
+  ENTER(device); GIVE(out, device, kind == 3 ? "temperature_limit" : kind == 1 ? "slowdown_temperature" : "?", 1);
+  return OK;
+}
+
+int nvmlDeviceGetRemappedRows(Subject *device, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+  ENTER(device); GIVE(uncorrected, device, "remapped_rows", 1);
+  *corrected = 0, *pending = number_or(device, "remap_pending", 0), *failed = number_or(device, "remap_failed", 0);
+  return OK;
+}
+
+int nvmlDeviceGetRetiredPages(Subject *device, int double_bit, unsigned *count, u64 *addresses) {
+  ENTER(device); NEED(device, "retired_pages");
+  unsigned room = *count;
+  *count = double_bit ? number_or(device, "retired_pages", 0) : 0;
+  return *count > room ? TOO_SMALL : OK;
+}
+
+/* A key "field<id>" gives a field's value. */
+typedef struct { unsigned id, scope; long long at_us, latency_us; int type, code; union { unsigned value; u64 widest; }; } Field;
+
+int nvmlDeviceGetFieldValues(Subject *device, int count, Field *fields) {
+  ENTER(device);
+  for (Field *field = fields; field < fields + count; field++) {
+    char key[24];
+    snprintf(key, sizeof key, "field%u", field->id);
+    field->type = 1, field->code = text(device, key) ? OK : UNSUPPORTED, field->value = number_or(device, key, 0);
+  }
+  return OK;
+}
+
+typedef struct { unsigned char cluster[16]; int status; unsigned clique, state; } Fabric;
+
+static int fabric(Subject *device, Fabric *out) {
+  out->state = number_or(device, "fabric", 0), out->status = number_or(device, "fabric_status", 0);
+  return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfo(Subject *device, Fabric *out) { ENTER(device); return fabric(device, out); }
+int nvmlDeviceGetGpuFabricInfoV(Subject *device, unsigned *versioned) { ENTER(device); return fabric(device, (Fabric *)(versioned + 1)); }
+
 /* The few calls of libcuda.so.1 that tell its order: "cuda_order" lists NVML's indices. */
 
 int cuInit(unsigned flags) { reload(); return text(&sys, "cuda_order") ? OK : 100; }

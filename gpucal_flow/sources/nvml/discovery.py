@@ -23,6 +23,8 @@ class Found:
     card: Any
     """The whole card's handle: power, temperature and clocks belong to it, not to a MIG slice."""
     gpu_instance: int | None = None
+    absent_links: set[int] = field(default_factory=set)
+    """NVLinks that it turned out not to have, which are not asked about again."""
 
 
 @dataclass

@@ -34,7 +34,7 @@ def inspect_gpu(gpu: Found, calls: Calls, processes: list[Process] | None) -> Gp
     pending = rows[2] if rows else ask("pending pages", "GetRetiredPagesPendingStatus")
     default_mw = ask("default power limit", "GetPowerManagementDefaultLimit")
     mode = ask("virtualisation", "GetVirtualizationMode")
-    links = link_states(gpu, calls) if gpu.device.mig_index is None else []
+    links = list(link_states(gpu, calls).values()) if gpu.device.mig_index is None else []
     return GpuCondition(
         remapped_rows=rows[1] if rows else None,
         remap_failed=bool(rows[3]) if rows else None,
@@ -46,8 +46,8 @@ def inspect_gpu(gpu: Found, calls: Calls, processes: list[Process] | None) -> Gp
         pcie_width=ask("PCIe width", "GetCurrPcieLinkWidth") or None,
         pcie_generation=ask("PCIe generation", "GetCurrPcieLinkGeneration") or None,
         pcie_replays=ask("PCIe replays", "GetPcieReplayCounter"),
-        links_up=links.count(True) if any(state is not None for state in links) else None,
-        links_down=links.count(False) if any(state is not None for state in links) else None,
+        links_up=links.count(True) if links else None,
+        links_down=links.count(False) if links else None,
         fabric=calls.attempt("fabric", partial(_fabric, gpu, "c_nvmlGpuFabricInfo_v2_t", "GetGpuFabricInfoV"))
         or calls.attempt("fabric (old)", partial(_fabric, gpu, "c_nvmlGpuFabricInfo_t", "GetGpuFabricInfo")),
         virtual=None if mode is None else mode == _VGPU_GUEST,

@@ -8,7 +8,7 @@ from functools import partial
 import pynvml
 
 from gpucal_flow.record.reading import Topology
-from gpucal_flow.sources.base import Guard
+from gpucal_flow.sources.base import Guard, Unreadable
 from gpucal_flow.sources.nvml.calls import Calls, text
 from gpucal_flow.sources.nvml.discovery import Found
 
@@ -36,18 +36,23 @@ def read_topology(gpus: Sequence[Found], guard: Guard) -> Topology:
     return Topology(links)
 
 
-def link_states(gpu: Found, calls: Calls) -> list[bool | None]:
-    """For each link that a GPU could have: up, down, or None if it has no such link."""
-    ask = pynvml.nvmlDeviceGetNvLinkState
-    states = (calls.attempt("NVLink state", partial(ask, gpu.handle, link)) for link in range(_MAX_NVLINKS))
-    return [None if state is None else bool(state) for state in states]
+def link_states(gpu: Found, calls: Calls) -> dict[int, bool]:
+    """Whether each of the GPU's NVLinks is up."""
+    states = {}
+    for link in sorted(set(range(_MAX_NVLINKS)) - gpu.absent_links):
+        try:
+            states[link] = bool(calls.make("NVLink state", partial(pynvml.nvmlDeviceGetNvLinkState, gpu.handle, link)))
+        except Unreadable as error:
+            if error.problem == "unsupported":
+                gpu.absent_links.add(link)
+    return states
 
 
 def _nvlink_ends(gpu: Found, guard: Guard) -> Counter[str]:
     """How many active NVLinks lead to a switch, and to each PCI address."""
     calls = Calls(guard, gpu.device.label)
     ends: Counter[str] = Counter()
-    for link, is_up in enumerate(link_states(gpu, calls)):
+    for link, is_up in link_states(gpu, calls).items():
         if not is_up:
             continue
         kind = calls.attempt("NVLink peer", partial(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu.handle, link))
