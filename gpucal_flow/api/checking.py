@@ -48,7 +48,7 @@ class Check:
         self._monitor = Monitor(self._settings, is_check=True)
         self._torch_device = os.environ.get("GPUCAL_PROBE_DEVICE") or "cuda"
         self._software = software_stack()
-        self._at_rest: dict[str, AtRest] | None = None
+        self._at_rest: dict[str, AtRest | None] | None = None
         self._processes: dict[str, ProbeProcess] = {}
         self._refused: dict[str, str] = {}
         self._burn: Burn | None = None
@@ -84,7 +84,7 @@ class Check:
             if (verdict.status == "pass" and not health.is_unsettled(passive)) or time.monotonic() > deadline_s:
                 break
             time.sleep(_INTERVAL_S)
-        self._at_rest = {device.uuid: _at_rest(device) for device in recording.devices}
+        self._at_rest = {device.uuid: device.at_rest for device in recording.devices}
         sick = {f.subject for f in verdict.findings if f.status == "fail" and f.blame == "hardware"}
         self._refused = {uuid: "it had already failed a check" for uuid in self._at_rest if uuid in sick}
 

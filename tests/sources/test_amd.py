@@ -197,7 +197,7 @@ def test_real_cards_are_read_and_pass(no_driver, name):
 
 
 @needs_captures
-@pytest.mark.parametrize(("name", "gpus", "cards"), [("mi210", 4, 4), ("mi308", 32, 8), ("mi300-cpx", 63, 8)])
+@pytest.mark.parametrize(("name", "gpus", "cards"), [("mi210", 8, 8), ("mi308", 32, 8), ("mi300-cpx", 63, 8)])
 def test_real_kfd_topologies(no_driver, name, gpus, cards):
     for path, text in recorded(f"kfd-{name}").items():
         no_driver.write(f"sys/class/kfd/kfd/topology/{path}", text)

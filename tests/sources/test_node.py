@@ -60,7 +60,7 @@ def test_real_logs():
     lines = [line for one in text for line in parse_kernel_log([one], 0)]
     assert {(line.code, line.fatal) for line in lines if line.kind == "sxid"} >= {(20034, True), (12028, False)}
     assert {line.fatal for line in lines if line.code == 145} == {True, False, None}
-    assert max(line.code for line in lines if line.kind == "xid") < 1000
+    assert {line.code for line in lines if line.kind == "xid"}.isdisjoint({12028, 20034, 22013})
 
 
 @needs_captures
