@@ -27,6 +27,7 @@ test-gpu: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.budgets
 	$(BIN)/python -m benchmarks.dag_import
+	$(BIN)/python -m benchmarks.passive_check
 
 test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
 

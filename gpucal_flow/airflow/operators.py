@@ -112,10 +112,10 @@ class GpuCheckOperator(compat.BaseOperator):
             criteria = resolve_criteria(self._options())
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
-        watch = TaskWatch(context, self.interval, self.samples_path, self.artifact_path, self.conn_id)
-        gate, refusal = watch.gate(criteria)
+        watch = TaskWatch(context, criteria, self.interval, self.samples_path, self.artifact_path, self.conn_id)
+        refusal = watch.gate()
         if refusal or (self.python_callable is None and self.bash_command is None):
-            watch.keep(gate)
+            watch.keep(gate := watch.run.profile())
             if refusal:
                 self._refuse(context, gate, refusal)
             return None

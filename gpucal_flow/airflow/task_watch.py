@@ -12,9 +12,8 @@ from typing import Any
 from urllib.parse import quote
 
 from gpucal_flow.airflow import compat
-from gpucal_flow.api.checking import PROGRESS_S, Check, every, refusal
 from gpucal_flow.api.result import Profile, recording_of, report_of, xcom_of
-from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
+from gpucal_flow.api.watch import Run, alarm_paused, failure_of
 from gpucal_flow.monitor.publisher import Publisher
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.record.criteria import Criteria
@@ -22,7 +21,7 @@ from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.model import Context
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.report.payload import XCOM
-from gpucal_flow.report.text import log_text, progress_line
+from gpucal_flow.report.text import log_text
 from gpucal_flow.stores.files import write_atomically
 
 XCOM_KEY = "gpu_profile"
@@ -38,6 +37,7 @@ class TaskWatch:
     def __init__(
         self,
         context: Any,
+        criteria: Criteria | None = None,
         interval: object = None,
         samples_path: object = None,
         artifact_path: Any = None,
@@ -45,39 +45,39 @@ class TaskWatch:
     ) -> None:
         self._ti = ti = context["ti"]
         try:
-            self._settings = resolve_settings(interval or compat.option("interval"), samples_path)
+            settings = resolve_settings(interval or compat.option("interval"), samples_path)
         except GpucalError as error:  # a typo in a worker's configuration must not fail its tasks
             log.warning("gpucal: %s; the defaults are used", error)
-            self._settings = Settings()
+            settings = Settings()
         self._artifact_path = artifact_path or compat.option("artifact_path")
         self._conn_id = conn_id or (None if artifact_path else compat.option("conn_id"))
         is_mapped = ti.map_index is not None and ti.map_index >= 0
         self._names = [ti.dag_id, ti.run_id, ti.task_id, *([str(ti.map_index)] if is_mapped else [])]
-        self._context = Context("airflow", "/".join(self._names), ti.try_number)
-        self._gate: Profile | None = None
-        self._watched: Check | Run | None = None
+        requested_gpus = (criteria.min_gpus if criteria else None) or None
+        self._context = Context("airflow", "/".join(self._names), ti.try_number, requested_gpus)
+        self.run = Run(settings, self._context, criteria)
         self._publisher = Publisher("the GPU tab's snapshot", log.warning)
         # An async task's own writes fail, instead of waiting, while another thread has the channel.
         is_async = getattr(ti.task, "is_async", False) or iscoroutinefunction(getattr(ti.task, "python_callable", None))
         is_live = compat.HAS_TAB and compat.threads_may_write() and not is_async
         self._state_store = context.get("task_state_store") if is_live else None
 
-    def gate(self, criteria: Criteria) -> tuple[Profile, str | None]:
-        """Check the GPUs. Returns the result, and the reason to fail the task if there is one."""
-        self._context = replace(self._context, requested_gpus=criteria.min_gpus or None)
-        self._show_live(check := Check(criteria, self._context))
-        self._gate = check.run(every(PROGRESS_S, lambda recording: log.info("gpucal: %s", progress_line(recording))))
-        return self._gate, refusal(self._gate)
+    def gate(self) -> str | None:
+        """Check the GPUs. Returns the reason to fail the task, if there is one."""
+        self._go_live()
+        try:
+            return self.run.gate(lambda line: log.info("%s", line))
+        except BaseException:  # execution_timeout, in the middle of a burn
+            self.keep(self.run.profile())
+            raise
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        settings = samples_for_task(self._settings, f"{self._context.task}/{self._context.attempt}")
-        run = Run(settings, self._context, self._gate)
-        failure = None
+        run, failure = self.run, None
         try:
             with _logged("start the GPU monitor"):
                 run.start()
-                self._show_live(run)
+                self._go_live()
             yield
         except BaseException as error:
             if not isinstance(error, (compat.AirflowSkipException, compat.TaskDeferred)):
@@ -104,10 +104,9 @@ class TaskWatch:
             with _logged("send the GPU metrics"):
                 self._send_metrics(profile)
 
-    def _show_live(self, watched: Check | Run) -> None:
-        is_first, self._watched = self._watched is None, watched
-        if is_first and self._state_store is not None:
-            self._publisher.start(lambda: self._store_snapshot(xcom_of((self._watched or watched).profile(XCOM))))
+    def _go_live(self) -> None:
+        if self._state_store is not None:
+            self._publisher.start(lambda: self._store_snapshot(xcom_of(self.run.profile(XCOM))))
 
     def _store_snapshot(self, value: object) -> None:
         assert self._state_store is not None

@@ -2,29 +2,31 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from gpucal_flow import health
 from gpucal_flow.api.criteria import resolve_criteria
-from gpucal_flow.api.result import Profile, recording_of, redact
+from gpucal_flow.api.result import Profile, recording_of, redacted
 from gpucal_flow.api.software import software_stack, with_fingerprint
 from gpucal_flow.health.cooling import burn_figures
 from gpucal_flow.health.occupancy import is_in_use
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
-from gpucal_flow.probes.process import Plan, ProbeProcess
+from gpucal_flow.probes.crew import Crew
+from gpucal_flow.probes.process import Plan
 from gpucal_flow.probes.watchdog import Watchdog
 from gpucal_flow.record.conditions import AtRest, Burn, Probe
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.model import Context, Device, Recording
 from gpucal_flow.record.recorder import FULL, Detail
+from gpucal_flow.report.text import progress_line
 
 _INTERVAL_S = 0.25
 _FIRST_LOOK_S = 0.6
 _BASELINE_S = 2.0
-PROGRESS_S = 10.0
+_PROGRESS_S = 5.0
 _STATISTICS = Detail(metrics=())
 
 
@@ -49,24 +51,23 @@ class Check:
         self._torch_device = os.environ.get("GPUCAL_PROBE_DEVICE") or "cuda"
         self._software = software_stack()
         self._at_rest: dict[str, AtRest | None] | None = None
-        self._processes: dict[str, ProbeProcess] = {}
-        self._refused: dict[str, str] = {}
+        self._sick: set[str | None] = set()
+        self._crew = Crew()
         self._burn: Burn | None = None
         self._is_over = False
 
-    def run(self, progress: Callable[[Recording], None] | None = None) -> Profile:
-        """`progress` is called a few times a second during a burn."""
+    def run(self, say: Callable[[str], None] | None = None) -> Profile:
+        """`say` gets a line of progress every few seconds of a burn."""
         self._monitor.start()
         try:
             self._observe()
             if self._criteria.level != "passive" and not {"smoke", "burn"} <= set(self._criteria.skip):
-                self._probe(progress)
+                self._probe(say)
         finally:
-            for process in self._processes.values():
-                process.end()
+            self._crew.end()
             self._monitor.stop()
             self._is_over = True
-        return redact(self.profile()) if self._hide_names else self.profile()
+        return redacted(self.profile()) if self._hide_names else self.profile()
 
     def profile(self, detail: Detail = FULL) -> Profile:
         recording = self._recording(detail)
@@ -85,55 +86,36 @@ class Check:
                 break
             time.sleep(_INTERVAL_S)
         self._at_rest = {device.uuid: device.at_rest for device in recording.devices}
-        sick = {f.subject for f in verdict.findings if f.status == "fail" and f.blame == "hardware"}
-        self._refused = {uuid: "it had already failed a check" for uuid in self._at_rest if uuid in sick}
+        self._sick = {f.subject for f in verdict.findings if f.status == "fail" and f.blame == "hardware"}
 
-    def _probe(self, progress: Callable[[Recording], None] | None) -> None:
+    def _probe(self, say: Callable[[str], None] | None) -> None:
         burns = self._criteria.level == "burn" and "burn" not in self._criteria.skip
-        plan = Plan(self._criteria.burn_s * burns, self._criteria.probe_timeout_s, self._settings.simulate)
-        plan = replace(plan, torch_device=self._torch_device)
-        devices = self._recording(_STATISTICS).devices
-        waiting = [(i, device) for i, device in enumerate(devices) if device.uuid not in self._refused]
-        for _ in range(2):  # on some clouds, one CUDA start in a thousand fails for no lasting reason
-            for position, device in waiting:
-                if earlier := self._processes.get(device.uuid):
-                    earlier.end()
-                self._processes = self._processes | {device.uuid: ProbeProcess(device, position, plan)}
-            _wait_for(self._processes.values())
-            waiting = [(i, d) for i, d in waiting if self._processes[d.uuid].probe.outcome in ("error", "no-gpu")]
+        timeout_s, devices = self._criteria.probe_timeout_s, self._recording(_STATISTICS).devices
+        plan = Plan(self._criteria.burn_s if burns else 0, timeout_s, self._settings.simulate, self._torch_device)
+        self._crew.smoke([device for device in devices if device.uuid not in self._sick], plan)
         if not burns:
-            for process in self._processes.values():
-                process.go()
-            _wait_for(self._processes.values())
-            return
-        for device in devices:
-            process_or_none = self._processes.get(device.uuid)
-            if process_or_none and process_or_none.probe.smoke_correct is False:
-                process_or_none.end()
-            elif process_or_none and is_in_use(device, self._criteria):
-                process_or_none.end("refused", "someone else is using it")
-        self._load({uuid: p for uuid, p in self._processes.items() if p.probe.outcome == "running"}, progress)
+            self._crew.finish()
+        elif ready := self._crew.fit_to_burn({d.uuid for d in devices if is_in_use(d, self._criteria)}):
+            self._load(ready, say)
 
-    def _load(self, ready: dict[str, ProbeProcess], progress: Callable[[Recording], None] | None) -> None:
-        if not ready:
-            return
+    def _load(self, ready: set[str], say: Callable[[str], None] | None) -> None:
         now = self._recording(_STATISTICS)
-        watchdog, stop = Watchdog(now, set(ready)), None
+        watchdog, stop, said_s = Watchdog(now, ready), None, -_PROGRESS_S
         self._burn = Burn(now.duration_s)
         self._monitor.announce_load()
-        for process in ready.values():
-            process.go()
-        while not stop and [process for process in ready.values() if process.is_working()]:
+        self._crew.go()
+        while not stop and self._crew.is_working():
             time.sleep(_INTERVAL_S)
             now = self._recording(_STATISTICS)
             stop = watchdog.reason_to_stop(now)
-            if progress:
-                progress(now)
+            if say and not stop and now.duration_s - said_s >= _PROGRESS_S:
+                said_s = now.duration_s
+                say(progress_line(now))
         self._burn = Burn(self._burn.started_s, now.duration_s, *(stop or ()))
 
     def _recording(self, detail: Detail) -> Recording:
         recording = self._monitor.snapshot(detail)
-        on_another_device = self._torch_device != "cuda" and bool(self._processes)
+        on_another_device = self._torch_device != "cuda" and bool(self._crew.probes())
         recording = replace(
             recording,
             state="finished" if self._is_over else "running",
@@ -149,26 +131,12 @@ class Check:
     def _with_probe(self, device: Device, recording: Recording) -> Device:
         at_rest = _at_rest(device) if self._at_rest is None else self._at_rest.get(device.uuid)
         device = replace(device, at_rest=at_rest, condition=replace(device.condition, processes=None))
-        if device.uuid in self._refused and self._criteria.level != "passive":
-            return replace(device, probe=Probe("refused", detail=self._refused[device.uuid]))
-        if device.uuid not in self._processes:
+        if device.uuid in self._sick and self._criteria.level != "passive":
+            return replace(device, probe=Probe("refused", detail="it had already failed a check"))
+        if (probe := self._crew.probes().get(device.uuid)) is None:
             return device
-        probe = self._processes[device.uuid].probe
         seen = burn_figures(device, recording) if probe.stage == "load" else {}
         return replace(device, probe=replace(probe, figures=probe.figures | seen))
-
-
-def every(seconds: float, show: Callable[[Recording], None]) -> Callable[[Recording], None]:
-    """Thins a burn's progress out, for a log."""
-    due_s = time.monotonic()
-
-    def sometimes(recording: Recording) -> None:
-        nonlocal due_s
-        if time.monotonic() >= due_s:
-            due_s = time.monotonic() + seconds
-            show(recording)
-
-    return sometimes
 
 
 def refusal(profile: Profile) -> str | None:
@@ -188,8 +156,3 @@ def _at_rest(device: Device) -> AtRest:
     keys = ("memory_used_mib", "utilization_pct", "temperature_c")
     memory, busy, temperature = (device.summary[key].last if key in device.summary else None for key in keys)
     return AtRest(memory, busy, temperature, device.condition.processes)
-
-
-def _wait_for(processes: Iterable[ProbeProcess]) -> None:
-    while [process for process in processes if process.is_working()]:
-        time.sleep(0.05)

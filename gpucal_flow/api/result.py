@@ -114,7 +114,7 @@ def with_failure_cause(recording: Recording, findings: Sequence[Finding]) -> Pro
     return Profile(recording, [*findings, *apply_rules([failure_cause], recording)])
 
 
-def redact(profile: Profile) -> Profile:
+def redacted(profile: Profile) -> Profile:
     return Profile(*codec.decode(sharing.redacted(profile.to_dict())))
 
 

@@ -4,15 +4,17 @@ import contextlib
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
+from gpucal_flow.api.checking import Check, refusal
 from gpucal_flow.api.result import Profile, judge, recording_of
 from gpucal_flow.api.software import software_in_use
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
+from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.model import Context, State
 from gpucal_flow.record.recorder import FULL, Detail
@@ -49,21 +51,33 @@ class Watch:
 
 
 class Run:
-    """One watched run. Every adapter drives one of these."""
+    """One watched run, behind a gate if it has `criteria`. Every adapter drives one of these."""
 
-    def __init__(self, settings: Settings, context: Context, gate: Profile | None = None) -> None:
+    def __init__(self, settings: Settings, context: Context, criteria: Criteria | None = None) -> None:
         self._settings = settings
-        self._context = replace(context, samples_path=str(settings.samples_path) if settings.samples_path else None)
-        self._gate = gate
+        self._context = context
+        self._check = Check(criteria, context) if criteria else None
+        self._gate: Profile | None = None
         self._monitor: Monitor | None = None
         self._pid = os.getpid()
         self._ending: tuple[State, str | None] = ("running", None)
 
+    def gate(self, say: Callable[[str], None]) -> str | None:
+        """Make the check, if there is one. Returns why the work must not run, if it must not."""
+        if self._check is None:
+            return None
+        self._gate = self._check.run(lambda line: say(f"gpucal: {line}"))
+        return refusal(self._gate)
+
     def start(self) -> None:
         if self._monitor:
             raise GpucalError("a watch runs once: call gpucal_flow.profile() again for another block")
+        settings = _samples_for_task(self._settings, self._context) if self._context.orchestrator else self._settings
+        self._context = replace(
+            self._context, samples_path=str(settings.samples_path) if settings.samples_path else None
+        )
         self._pid = os.getpid()
-        self._monitor = Monitor(self._settings)
+        self._monitor = Monitor(settings)
         self._monitor.start()
 
     def stop(self, failure: str | None) -> None:
@@ -76,6 +90,9 @@ class Run:
         return os.getpid() != self._pid
 
     def profile(self, detail: Detail = FULL) -> Profile:
+        """The run's, or the check's until the run has started. Another thread may ask."""
+        if self._monitor is None and self._check:
+            return self._check.profile(detail)
         if self._monitor is None or self.is_in_a_fork():
             raise GpucalError("a watch has a result only once its `with` block has begun, and in that process")
         state, error = self._ending
@@ -95,11 +112,12 @@ def failure_of(error: BaseException | None) -> str | None:
     return describe(error)
 
 
-def samples_for_task(settings: Settings, task: str) -> Settings:
+def _samples_for_task(settings: Settings, context: Context) -> Settings:
     """Tasks of one step share its `samples_path`, so one that finds it taken adds its own name."""
     path = settings.samples_path
     if path is None or settings.disabled or _claim(path):
         return settings
+    task = f"{context.task}/{context.attempt}"
     name = f"{path.stem}-{re.sub(r'[^A-Za-z0-9_.]+', '-', task)}{path.suffix}"
     return replace(settings, samples_path=path.with_name(name))
 

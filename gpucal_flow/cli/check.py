@@ -1,22 +1,21 @@
 """gpucal check: judge this node."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import click
 
-from gpucal_flow.api.checking import Check, every
+from gpucal_flow.api.checking import Check
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import recording_of, report_of
 from gpucal_flow.cli import output
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.sections import burn_table
-from gpucal_flow.report.text import progress_line
 from gpucal_flow.stores.files import write_atomically, write_json
 
 _EXIT_CODES = {"fail": 1, "unknown": 3}
-_PROGRESS_EVERY_S = 5.0
 
 
 @click.command()
@@ -61,8 +60,9 @@ def check(
     for option, path in {"--out": out, "--out-dir": out_dir and out_dir / "node.json", "--html": html}.items():
         output.require_writable(option, path)
 
-    progress = every(_PROGRESS_EVERY_S, lambda recording: output.say(progress_line(recording), stderr=True))
-    profile = Check(criteria, Context(task="GPU check"), host=host, hide_names=redact).run(progress)
+    profile = Check(criteria, Context(task="GPU check"), host=host, hide_names=redact).run(
+        partial(output.say, stderr=True)
+    )
     recording, document = recording_of(profile), profile.to_dict()
     if as_json:
         output.print_json(document)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gpucal_flow.api.loading import load
-from gpucal_flow.api.result import redact, report_of
+from gpucal_flow.api.result import redacted, report_of
 from gpucal_flow.cli import output
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.stores.files import write_atomically
@@ -21,7 +21,7 @@ from gpucal_flow.stores.files import write_atomically
 @output.json_option
 def report(source: str, html: Path | None, png: Path | None, pdf: Path | None, hide_names: bool, as_json: bool) -> None:
     """Show SOURCE: a saved profile, or a Metaflow task such as TrainFlow/812/train/3."""
-    profile = redact(load(source)) if hide_names else load(source)
+    profile = redacted(load(source)) if hide_names else load(source)
     for path in (html, png, pdf):
         if path and path.exists() and Path(source).exists() and path.samefile(source):
             raise GpucalError(f"{path} is the profile itself, and would be overwritten")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpucal_flow.health.verdicts import REPLACE_NODE, Verdict, each_gpu, unread
 from gpucal_flow.record.findings import Blame, Finding, Status, ranked
 from gpucal_flow.record.model import Device, Event, Recording
-from gpucal_flow.record.wording import counted, duration
+from gpucal_flow.record.wording import duration
 
 
 class Xid(NamedTuple):
@@ -69,7 +69,7 @@ def xid(recording: Recording) -> Iterator[Finding]:
     def finding(device: Device, event: Event) -> Finding:
         entry = classify(event.code, len(recording.devices))
         times = sum(e.count for e in events if (e.subject, e.code) == (event.subject, event.code))
-        message = f"At {duration(event.t_s)} the driver reported {entry.meaning} ({counted(times, 'time')})."
+        message = f"At {duration(event.t_s)}: {entry.meaning}" + (f", {times:,} times in all." if times > 1 else ".")
         title = f"Xid {event.code} on {device.label}"
         return Finding("xid", entry.status, title, message, entry.action, entry.blame, evidence={"xid": event.code})
 

@@ -1,7 +1,6 @@
 """What runs around a step's body, in the task's own process."""
 
 import atexit
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +9,9 @@ from typing import Any
 from metaflow import Task, UserStepDecorator, current
 from metaflow.exception import MetaflowException
 
-from gpucal_flow.api.checking import PROGRESS_S, Check, every, refusal
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import Profile, card_of, recording_of, report_of, with_failure_cause
-from gpucal_flow.api.watch import Run, alarm_paused, failure_of, samples_for_task
+from gpucal_flow.api.watch import Run, alarm_paused, failure_of
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.options import Options, parse_options
 from gpucal_flow.monitor.publisher import Publisher
@@ -22,7 +20,7 @@ from gpucal_flow.record.errors import describe, warn
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.payload import CARD
 from gpucal_flow.report.sections import LINK_NAMES
-from gpucal_flow.report.text import log_text, progress_line
+from gpucal_flow.report.text import log_text
 from gpucal_flow.stores import outerbounds
 from gpucal_flow.stores.metaflow_tasks import CARD_TYPE, latest_card
 
@@ -94,10 +92,12 @@ class _WatchedTask:
         self._is_fallback = internals.is_catch_fallback(flow)
         self._ended = False
         artifact = options.artifacts and options.artifacts[1]
-        self._context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
-        self._options = options
-        self._pid = os.getpid()
-        self._watched: Check | Run | None = None
+        context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
+        self._has_gate = options.check is not None
+        criteria = (
+            resolve_criteria(options.check or {}, default_min_gpus=requested_gpus or 1) if self._has_gate else None
+        )
+        self._run = Run(options.settings, context, criteria)
 
     def begin(self) -> str | None:
         """Returns why the body must not run, if it must not."""
@@ -105,42 +105,32 @@ class _WatchedTask:
             return None
         internals.call_before_artifacts_are_saved(self._flow, lambda: self.end(sys.exc_info()[1]))
         atexit.register(self.end, None)  # finishes at least the card, if that hook is not to be had
-        gate = None
-        if self._options.check is not None:
-            criteria = resolve_criteria(self._options.check, default_min_gpus=self._context.requested_gpus or 1)
-            self._show_live(check := Check(criteria, self._context))
-            gate = check.run(
-                every(PROGRESS_S, lambda recording: print(f"gpucal: {progress_line(recording)}", flush=True))
-            )
-            if reason := refusal(gate):
+        if self._has_gate:
+            self._go_live()
+            if reason := self._run.gate(lambda line: print(line, flush=True)):
                 return reason
-        task = f"{current.pathspec}/{current.retry_count}"
-        run = Run(samples_for_task(self._options.settings, task), self._context, gate)
-        run.start()
-        self._show_live(run)
+        self._run.start()
+        self._go_live()
         return None
 
     def end(self, error: BaseException | None) -> None:
-        if self._ended or os.getpid() != self._pid:  # a forked worker inherits our hooks
+        if self._ended or self._run.is_in_a_fork():
             return
         self._ended = True
         try:
             with alarm_paused():
-                if isinstance(self._watched, Run):
-                    self._watched.stop(failure_of(error))
-                if profile := self._watched.profile() if self._watched else self._killed_attempt():
+                self._run.stop(failure_of(error))
+                if profile := self._killed_attempt() if self._is_fallback else self._run.profile():
                     self._keep(profile)
         except Exception as fault:  # noqa: BLE001
             warn(f"the profile could not be finished ({describe(fault)})")
 
-    def _show_live(self, watched: Check | Run) -> None:
-        is_first, self._watched = self._watched is None, watched
-        if is_first:
-            self._publisher.start(lambda: self._write_card(card_of((self._watched or watched).profile(CARD))))
+    def _go_live(self) -> None:
+        self._publisher.start(lambda: self._write_card(card_of(self._run.profile(CARD))))
 
     def _killed_attempt(self) -> Profile | None:
         """The body does not run in @catch's last attempt, so keep what the killed one left in its card."""
-        card = latest_card(Task(current.pathspec), up_to_attempt=current.retry_count) if self._is_fallback else None
+        card = latest_card(Task(current.pathspec), up_to_attempt=current.retry_count)
         if card is None:
             return None
         recording, findings = codec.decode(card)

@@ -27,10 +27,12 @@ class Publisher:
         self._destination = destination
         self._stopping = threading.Event()
         self._writing = threading.Lock()
+        self._refreshing: threading.Thread | None = None
         self._warned = False
 
     def start(self, refresh: Callable[[], None]) -> None:
-        self._in_background(lambda: self._keep_refreshing(refresh))
+        """Does nothing if it has been started already."""
+        self._refreshing = self._refreshing or self._in_background(lambda: self._keep_refreshing(refresh))
 
     def finish(self, last_write: Callable[[], None]) -> bool:
         """Stop refreshing, wait for the write under way, and make the last. Returns whether that landed."""

@@ -15,6 +15,8 @@ from gpucal_flow.record.model import Device
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from gpucal_flow.probes.worker import main; main()"
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# Freeing a full card takes a moment. A process that takes longer is too deep in the driver to die yet.
+_DYING_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,12 @@ class Plan:
 
 
 class ProbeProcess:
-    def __init__(self, device: Device, position: int, plan: Plan) -> None:
+    def __init__(self, device: Device, plan: Plan) -> None:
         self.probe = Probe()
         self._timeout_s = plan.timeout_s
         self._heard_s = time.monotonic()
         self._has_go = False
+        self._is_killed = self._is_ended = False
         environment = {name: value for name, value in os.environ.items() if name not in _VISIBILITY}
         if device.vendor == "amd":
             environment["ROCR_VISIBLE_DEVICES"] = str(device.index)
@@ -46,7 +49,7 @@ class ProbeProcess:
             env=environment,
             start_new_session=True,
         )
-        orders = {"parent_pid": os.getpid(), "position": position, "device": plan.torch_device}
+        orders = {"parent_pid": os.getpid(), "uuid": device.uuid, "device": plan.torch_device}
         os.write(
             self._input[1], json.dumps(orders | {"burn_s": plan.burn_s, "simulate": plan.simulate}).encode() + b"\n"
         )
@@ -62,19 +65,24 @@ class ProbeProcess:
 
     def go(self) -> None:
         self._heard_s, self._has_go = time.monotonic(), True
-        if self._input:
+        if not self._is_ended:
             os.write(self._input[1], b"go\n")
+
+    def kill(self) -> None:
+        self._is_killed = True
+        self._process.kill()
 
     def end(self, outcome: str = "stopped", detail: str | None = None) -> None:
         """Stop it, and keep what it had measured."""
-        was_running = self.probe.outcome == "running"
-        self._process.kill()
-        self._reader.join(2.0)  # it may be too deep in the driver to die yet
-        if was_running and self.probe.outcome != "done":
+        if self._is_ended:
+            return
+        self._is_ended = True
+        self.kill()
+        self._reader.join(_DYING_S)
+        if self.probe.outcome == "running":
             self.probe = replace(self.probe, outcome=outcome, detail=detail)
         for descriptor in self._input:
             os.close(descriptor)
-        self._input = ()  # type: ignore[assignment]
 
     def _read(self) -> None:
         assert self._process.stdout is not None
@@ -85,5 +93,5 @@ class ProbeProcess:
                     figures = self.probe.figures | {k: round(v, 3) for k, v in update.pop("figures", {}).items()}
                     self.probe, self._heard_s = replace(self.probe, **update, figures=figures), time.monotonic()
         status = self._process.wait()
-        if self.probe.outcome == "running":
+        if self.probe.outcome == "running" and not self._is_killed:
             self.probe = replace(self.probe, outcome="error", detail=f"the probe ended with status {status}")

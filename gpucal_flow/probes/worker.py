@@ -56,7 +56,7 @@ def _real(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator
 def _simulated(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator[Update]:
     from gpucal_flow.sources.simulated import SCENARIOS
 
-    scenario, gpu = SCENARIOS[orders["simulate"]], orders["position"]
+    scenario, gpu = SCENARIOS[orders["simulate"]], int(orders["uuid"].rpartition("-")[2])
     fault = scenario.probe_fault if gpu == scenario.gpus - 1 else None
     yield {"stage": "smoke"}
     if fault == "hung":

@@ -96,7 +96,8 @@ def _all_clear(recording: Recording, status: str) -> str:
 def _tiles(recording: Recording, findings: Sequence[Finding]) -> list[Tile]:
     devices = task_devices(recording)
     health = overall_status(finding for finding in findings if finding.topic == "health")
-    passed = len({finding.id for finding in findings if finding.topic == "health" and finding.status == "pass"})
+    checks = [finding for finding in findings if finding.topic == "health"]
+    passed = len({f.id for f in checks if f.status == "pass"} - {f.id for f in checks if f.status in ("warn", "fail")})
     health_tile = Tile("Health", health, f"{wording.counted(passed, 'check')} passed", health)
     if not devices:
         return [*_host_tiles(recording), health_tile]

@@ -48,14 +48,13 @@ def workers(script):
 
 def burn_and(script, change, **options):
     """Runs a burn, and makes a change to GPU 0 once it has figures."""
-    done = threading.Event()
+    check = Check(resolve_criteria({"level": "burn", "burn_s": 120, **options}), Context())
 
-    def progress(recording):
-        if "gemms" in recording.devices[0].probe.figures and not done.is_set():
-            done.set()
-            script.set(0, **change)
+    def has_figures():
+        return any(device.probe and "gemms" in device.probe.figures for device in check.profile().devices)
 
-    return Check(resolve_criteria({"level": "burn", "burn_s": 120, **options}), Context()).run(progress)
+    threading.Thread(target=lambda: wait_for(has_figures, 120, 0.2) and script.set(0, **change), daemon=True).start()
+    return check.run()
 
 
 def test_a_healthy_burn_passes_and_reports_each_figure(simulated):

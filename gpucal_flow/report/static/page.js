@@ -77,13 +77,13 @@ function answer(profile) {
       html("dt", {}, tile.label),
       html("dd", {}, tile.status && sign(tile.status), tile.value),
       html("dd", { class: "muted" }, tile.note)))),
-    notes.slice(0, NOTES_ON_FIRST_SCREEN).map(noteOf),
-    later.length > 0 && fold("notes", `${later.length} more`, later.map(noteOf)));
+    notes.slice(0, NOTES_ON_FIRST_SCREEN).map((note) => noteOf(note, headline)),
+    later.length > 0 && fold("notes", `${later.length} more`, later.map((note) => noteOf(note, headline))));
 }
 
-function noteOf(note) {
+function noteOf(note, headline) {
   return html("div", { class: "note" }, sign(note.status), html("div", {},
-    html("b", {}, note.title),
+    `${note.title}.` !== headline && html("b", {}, note.title),
     note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
     " ", note.message,
     note.action && html("div", { class: "action" }, note.action)));
