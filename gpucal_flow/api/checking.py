@@ -11,7 +11,7 @@ from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import Profile, recording_of, redacted
 from gpucal_flow.api.software import software_stack, with_fingerprint
 from gpucal_flow.health.cooling import burn_figures
-from gpucal_flow.health.occupancy import is_in_use
+from gpucal_flow.health.occupancy import objection_to_a_load
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.probes.crew import Crew
@@ -21,12 +21,15 @@ from gpucal_flow.record.conditions import AtRest, Burn, Probe
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.model import Context, Device, Recording
 from gpucal_flow.record.recorder import FULL, Detail
+from gpucal_flow.record.tallies import POLLS_IN_A_STREAK
 from gpucal_flow.report.text import progress_line
 
 _INTERVAL_S = 0.25
 _FIRST_LOOK_S = 0.6
 _BASELINE_S = 2.0
 _PROGRESS_S = 5.0
+_LATE_HEARTBEAT_S = 2.0
+_ALREADY_FAILED = "it had already failed a check"
 _STATISTICS = Detail(metrics=())
 
 
@@ -51,7 +54,7 @@ class Check:
         self._torch_device = os.environ.get("GPUCAL_PROBE_DEVICE") or "cuda"
         self._software = software_stack()
         self._at_rest: dict[str, AtRest | None] | None = None
-        self._sick: set[str | None] = set()
+        self._sick: set[str] = set()
         self._crew = Crew()
         self._burn: Burn | None = None
         self._is_over = False
@@ -61,8 +64,7 @@ class Check:
         self._monitor.start()
         try:
             self._observe()
-            if self._criteria.level != "passive" and not {"smoke", "burn"} <= set(self._criteria.skip):
-                self._probe(say)
+            self._probe(say)
         finally:
             self._crew.end()
             self._monitor.stop()
@@ -77,25 +79,48 @@ class Check:
         """Watch at rest. A doubt must last before it counts: the last job may still be giving its memory back."""
         self._monitor.wait_until_read()
         deadline_s = time.monotonic() + self._criteria.sustained_s + 3 * _INTERVAL_S
+        slow_deadline_s = deadline_s + POLLS_IN_A_STREAK * self._settings.call_timeout_s
         time.sleep(_BASELINE_S if self._criteria.level == "burn" else _FIRST_LOOK_S)
         while True:
-            recording = self._recording(_STATISTICS)
-            passive = replace(recording, criteria=replace(self._criteria, level="passive"))
-            verdict = Profile(passive, health.judge_health(health.CHECK_RULES, passive))
-            if (verdict.status == "pass" and not health.is_unsettled(passive)) or time.monotonic() > deadline_s:
+            verdict = self._passive_verdict()
+            recording, now_s = recording_of(verdict), time.monotonic()
+            unsettled = health.is_unsettled(recording)
+            # A sick node is the likeliest to answer slowly, so it gets its polls however long they take.
+            needs_polls = unsettled and self._monitor.polls() <= POLLS_IN_A_STREAK and now_s < slow_deadline_s
+            if (verdict.status == "pass" and not unsettled) or (now_s > deadline_s and not needs_polls):
                 break
             time.sleep(_INTERVAL_S)
         self._at_rest = {device.uuid: device.at_rest for device in recording.devices}
-        self._sick = {f.subject for f in verdict.findings if f.status == "fail" and f.blame == "hardware"}
+        self._sick = _sick(verdict)
+
+    def _passive_verdict(self) -> Profile:
+        recording = replace(self._recording(_STATISTICS), criteria=replace(self._criteria, level="passive"))
+        return Profile(recording, health.judge_health(health.CHECK_RULES, recording))
 
     def _probe(self, say: Callable[[str], None] | None) -> None:
-        burns = self._criteria.level == "burn" and "burn" not in self._criteria.skip
-        timeout_s, devices = self._criteria.probe_timeout_s, self._recording(_STATISTICS).devices
-        plan = Plan(self._criteria.burn_s if burns else 0, timeout_s, self._settings.simulate, self._torch_device)
-        self._crew.smoke([device for device in devices if device.uuid not in self._sick], plan)
+        criteria = self._criteria
+        burns = criteria.level == "burn" and "burn" not in criteria.skip
+        if not burns and (criteria.level == "passive" or "smoke" in criteria.skip):
+            return
+        plan = Plan(
+            burn_s=criteria.burn_s if burns else 0,
+            timeout_s=criteria.probe_timeout_s,
+            unwatched_s=criteria.max_blind_s + _LATE_HEARTBEAT_S,
+            simulate=self._settings.simulate,
+            torch_device=self._torch_device,
+        )
+        self._crew.smoke([d for d in self._recording(_STATISTICS).devices if d.uuid not in self._sick], plan)
         if not burns:
             self._crew.finish()
-        elif ready := self._crew.fit_to_burn({d.uuid for d in devices if is_in_use(d, self._criteria)}):
+            return
+        # Starting the probes can take minutes, so look again.
+        verdict, now = (
+            self._passive_verdict(),
+            {d.uuid: _at_rest(d) for d in self._monitor.snapshot(_STATISTICS).devices},
+        )
+        objections = {d.uuid: objection_to_a_load(d, now[d.uuid], criteria) for d in verdict.devices}
+        objections |= dict.fromkeys(_sick(verdict), ("refused", _ALREADY_FAILED))
+        if ready := self._crew.fit_to_burn(objections):
             self._load(ready, say)
 
     def _load(self, ready: set[str], say: Callable[[str], None] | None) -> None:
@@ -132,7 +157,7 @@ class Check:
         at_rest = _at_rest(device) if self._at_rest is None else self._at_rest.get(device.uuid)
         device = replace(device, at_rest=at_rest, condition=replace(device.condition, processes=None))
         if device.uuid in self._sick and self._criteria.level != "passive":
-            return replace(device, probe=Probe("refused", detail="it had already failed a check"))
+            return replace(device, probe=Probe("refused", detail=_ALREADY_FAILED))
         if (probe := self._crew.probes().get(device.uuid)) is None:
             return device
         seen = burn_figures(device, recording) if probe.stage == "load" else {}
@@ -150,6 +175,10 @@ def refusal(profile: Profile) -> str | None:
     lines = (f"- {finding.title}. {finding.message} {finding.action or ''}".rstrip() for finding in reasons)
     simulated = " (simulated GPUs)" if recording.simulated else ""
     return "\n".join([f"The GPU check failed on {recording.host.name or 'this node'}{simulated}:", *lines])
+
+
+def _sick(verdict: Profile) -> set[str]:
+    return {f.subject for f in verdict.findings if f.subject and f.status == "fail" and f.blame == "hardware"}
 
 
 def _at_rest(device: Device) -> AtRest:

@@ -8,14 +8,12 @@ import click
 
 from gpucal_flow.api.checking import Check
 from gpucal_flow.api.criteria import resolve_criteria
-from gpucal_flow.api.result import recording_of, report_of
+from gpucal_flow.api.result import Profile, recording_of, report_of
 from gpucal_flow.cli import output
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.sections import burn_table
 from gpucal_flow.stores.files import write_atomically, write_json
-
-_EXIT_CODES = {"fail": 1, "unknown": 3}
 
 
 @click.command()
@@ -76,5 +74,11 @@ def check(
     if html:
         with output.writing(html):
             write_atomically(html, profile.to_html().encode())
-    codes = _EXIT_CODES | ({"warn": 1} if fail_on == "warn" else {})
-    return 0 if exit_zero else codes.get(profile.status, 0)
+    return 0 if exit_zero else _exit_code(profile, fail_on)
+
+
+def _exit_code(profile: Profile, fail_on: str) -> int:
+    if profile.status in ("fail", fail_on):
+        return 1
+    # A warning outranks an unknown in the status, but must not let a check that never ran look passed.
+    return 3 if any(finding.status == "unknown" and not finding.optional for finding in profile.findings) else 0

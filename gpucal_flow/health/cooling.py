@@ -50,7 +50,7 @@ def cooling(recording: Recording) -> Iterator[Finding]:
         if "gemms" not in figures or is_shared(device):  # a neighbour's load heats a shared card too
             continue
         if "steady_c" not in figures or "idle_c" not in figures:
-            message = f"{device.label} gave no temperature."
+            message = f"{device.label} gave no temperature, so its heat was not watched."
             yield Finding("cooling", "unknown", "Cooling not checked", message, subject=device.uuid, optional=True)
             continue
         story = f"It went from {figures['idle_c']:.0f} °C idle to {figures['steady_c']:.0f} °C under load"

@@ -8,8 +8,6 @@ from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.record.wording import counted
 
-_UNDER_LOAD_PCT = 50
-
 
 def pcie(recording: Recording) -> Iterator[Finding]:
     """Against peers, never against the card's maximum: healthy cloud T4s and L40Ss run at x8 of x16."""
@@ -19,8 +17,7 @@ def pcie(recording: Recording) -> Iterator[Finding]:
         if link.pcie_width is None:
             return Unread("the driver does not give it")
         widths = [peer.condition.pcie_width or 0 for peer in peers]
-        # An idle card drops to generation 1, so generations are compared only under load.
-        speeds = [peer.condition.pcie_generation or 0 for peer in peers if _is_loaded(peer) and _is_loaded(device)]
+        speeds = [generation for peer in peers if (generation := peer.condition.pcie_generation)]
         replays = device.counters.get("pcie_replays")
         allowed = recording.criteria.max_pcie_replays_per_min * max(recording.duration_s / 60, 1)
         if _is_below_most(link.pcie_width, widths):
@@ -47,6 +44,9 @@ def gpu_links(recording: Recording) -> Iterator[Finding]:
         yield Finding("gpu-links", "warn", "The GPUs are not linked", message, action, "environment")
         return
     broken = [d for d in devices if d.held_s.get("links_down", -1) >= recording.criteria.sustained_s]
+    # A switch takes every link. Without one, part of a board shows links down to the GPUs that it was not given.
+    most_up = max(device.condition.links_up or 0 for device in devices)
+    broken = [device for device in broken if device.condition.fabric or (device.condition.links_up or 0) < most_up]
     for device in broken:
         down, up = device.condition.links_down or 0, device.condition.links_up or 0
         title, message = f"{device.label} has links down", f"{down} of its {down + up} links to other GPUs stayed down."
@@ -79,11 +79,6 @@ def needs_its_links(device: Device) -> bool:
     """A PCIe card without a bridge shows every NVLink down, and some V100 boards wire only a few."""
     on_a_fabric = device.condition.fabric is not None or "SXM4" in (device.name or "") or device.vendor == "amd"
     return on_a_fabric and device.condition.links_up is not None
-
-
-def _is_loaded(device: Device) -> bool:
-    busy = device.summary.get("utilization_pct")
-    return busy is not None and busy.p50 >= _UNDER_LOAD_PCT
 
 
 def _is_below_most(value: int, others: list[int]) -> bool:

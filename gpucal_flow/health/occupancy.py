@@ -2,8 +2,9 @@
 
 import fnmatch
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gpucal_flow.health.verdicts import Verdict, each_gpu, unread
+from gpucal_flow.health.verdicts import Unread, Verdict, each_gpu, unread
 from gpucal_flow.record.conditions import AtRest, Process
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.findings import Finding, Status
@@ -11,9 +12,12 @@ from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.wording import gib
 
 # Desktops and monitors, by their names as the kernel cuts them to 15 characters.
-_ALWAYS_ALLOWED = ("Xorg", "Xwayland", "gnome-shell", "nv-hostengine", "dcgm-exporter", "nvidia-cuda-mps")
+_MPS = "nvidia-cuda-mps"
+_ALWAYS_ALLOWED = ("Xorg", "Xwayland", "gnome-shell", "nv-hostengine", "dcgm-exporter", _MPS)
 # Work needs a context, and a context needs memory. An idle L40S can read 100% busy with none in use.
 _A_CONTEXT_MIB = 100
+_A_PROBE_MIB = 2048  # its context and its smoke test, generously
+_WORKING_PCT = 5  # enough to move a figure as far as healthy peers spread
 
 
 def gpu_busy(recording: Recording) -> Iterator[Finding]:
@@ -25,6 +29,8 @@ def gpu_busy(recording: Recording) -> Iterator[Finding]:
         if rest.memory_used_mib is None and not strangers:
             return unread(device, "memory_used_mib")
         signs = signs_of_use(device, criteria)
+        if not signs and criteria.exclusive and rest.processes is None:
+            return Unread("the driver does not list processes")
         if not signs and not (criteria.exclusive and strangers):
             return None
         status: Status = "warn"
@@ -68,10 +74,24 @@ def signs_of_use(device: Device, criteria: Criteria) -> list[str]:
     return signs
 
 
-def is_in_use(device: Device, criteria: Criteria) -> bool:
-    return bool(strangers_on(device, criteria) or signs_of_use(device, criteria))
+def objection_to_a_load(device: Device, now: AtRest, criteria: Criteria) -> tuple[str, str] | None:
+    """(the probe's outcome, why). `now` is the GPU just before the load, with our idle probe on it."""
+    rest = device.at_rest or AtRest()
+    strangers = strangers_on(device, criteria)
+    newcomers = strangers_on(replace(device, at_rest=now), criteria)
+    grown_mib = (now.memory_used_mib or 0) - (rest.memory_used_mib or 0)
+    if (
+        signs_of_use(device, criteria)
+        or any(process.owner == "other" for process in (*strangers, *newcomers))
+        or grown_mib > _A_PROBE_MIB + criteria.busy_memory_gib * 1024
+    ):
+        return "refused", "someone else is using it"
+    return ("unsure", "it has a process that may be someone else's") if strangers else None
 
 
 def is_shared(device: Device) -> bool:
-    """A slice or a virtual GPU has part of a card, so a whole card's figures would be unfair to it."""
-    return bool(device.parent_uuid or device.condition.virtual or (device.at_rest and device.at_rest.processes))
+    """A slice, a virtual GPU or a card under MPS is part of a card, so a whole one's figures would be unfair."""
+    rest = device.at_rest or AtRest()
+    has_mps = any(process.name == _MPS for process in rest.processes or ())
+    has_allowed_work = bool(rest.processes) and (rest.utilization_pct or 0) >= _WORKING_PCT
+    return bool(device.parent_uuid or device.condition.virtual or has_mps or has_allowed_work)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpucal_flow.health.verdicts import HARDWARE_ERROR
 from gpucal_flow.record.conditions import NodeCondition
 from gpucal_flow.record.findings import Blame, Finding, Status, overall_status, ranked
 from gpucal_flow.record.model import Recording
@@ -11,7 +12,8 @@ from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.record.wording import gib
 
 _GPU_MEMORY = re.compile(
-    r"(CUDA|HIP)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_?EXHAUSTED", re.IGNORECASE
+    r"(CUDA|HIP)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_?EXHAUSTED.*(OOM|out of memory|allocat)",
+    re.IGNORECASE,
 )
 _HOST_MEMORY = re.compile(r"^\w*(?<!OutOf)MemoryError|DefaultCPUAllocator|Cannot allocate memory|std::bad_alloc")
 _KILLED = re.compile(r"exit code 137$|signal: Killed|SIGKILL")
@@ -75,6 +77,8 @@ def _cause(recording: Recording, findings: Sequence[Finding]) -> tuple[str, str,
         return told("lost-gpu", lost)
     if signs and signs[0].status == "fail":
         return told("hardware-fault", signs[0])
+    if re.search(HARDWARE_ERROR, error):
+        return "hardware-fault", "The work's own error says so.", None
     if _GPU_MEMORY.search(error):
         return "gpu-out-of-memory", _gpu_peak(recording), None
     if evidence := _host_memory_evidence(recording):

@@ -1,16 +1,15 @@
 """What happened when the GPUs were given work: whether it ran, and whether it came back right."""
 
+import re
 from collections.abc import Iterator
 
-from gpucal_flow.health.verdicts import REPLACE_NODE, Verdict, each_gpu
-from gpucal_flow.record.conditions import Probe
+from gpucal_flow.health.verdicts import HARDWARE_ERROR, REPLACE_NODE, Verdict, each_gpu
+from gpucal_flow.record.conditions import AtRest, Probe
 from gpucal_flow.record.findings import Blame, Finding, Status
 from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.wording import counted, duration
 
 _RIGHT_BUILD = "Install a build of torch for this GPU and driver. Under @pypi or @conda, check which was resolved."
-# CUDA's words for faults of the set-up. Any other error, twice in a row, is held against the GPU.
-_ENVIRONMENT_ERRORS = ("out of memory", "no kernel image", "busy or unavailable", "driver", "not yet initialized")
 _BEFORE_THE_LOAD = ("import", "smoke")
 
 
@@ -105,16 +104,20 @@ def _unfinished(check: str, what: str, device: Device, probe: Probe) -> Finding:
         action = "Raise probe_timeout_s if torch is on a slow disk."
         return finding("unknown", not_run, f"While torch was imported there was {probe.detail}.", action, "environment")
     if probe.outcome == "refused" and probe.smoke_correct:
-        action = "Stop the other work first: a burn would harm it, and measure nothing."
-        return finding("fail", not_run, f"The reason: {probe.detail}.", action, "environment")
-    is_its_stage = (probe.stage in _BEFORE_THE_LOAD) == (check == "smoke")
-    if probe.outcome in ("hung", "error") and is_its_stage:
-        is_set_up = probe.stage == "import" or any(words in (probe.detail or "") for words in _ENVIRONMENT_ERRORS)
-        action = "Check the GPU's free memory, its compute mode and torch's build." if is_set_up else REPLACE_NODE
+        return finding("fail", not_run, f"The reason: {probe.detail}.", None, None)
+    has_own_context = any(process.owner == "task" for process in (device.at_rest or AtRest()).processes or ())
+    if has_own_context and "busy or unavailable" in (probe.detail or ""):
+        message = "The GPU takes one process at a time, and this task's own already has it."
+        return finding("unknown", not_run, message, "Make the check before the task starts CUDA.", "environment")
+    if probe.outcome in ("hung", "error") and (probe.stage in _BEFORE_THE_LOAD) == (check == "smoke"):
         title = f"hung in its {what}" if probe.outcome == "hung" else f"failed its {what}"
-        return finding(
-            "fail", title, f"In the probe: {probe.detail}.", action, "environment" if is_set_up else "hardware"
-        )
-    reasons = {"running": "it has not finished", "refused": probe.detail, "no-gpu": "torch cannot use it"}
+        message = f"In the probe: {probe.detail}."
+        # Our own work has no bugs of these kinds. Any other error may be a wrong wheel, or a lack of memory.
+        if probe.outcome == "hung" or re.search(f"{HARDWARE_ERROR}|illegal|launch failure", probe.detail or ""):
+            return finding("fail", title, message, REPLACE_NODE, "hardware")
+        action = "Check torch's build, the GPU's compute mode, and the free memory of the GPU and of the host."
+        return finding("fail", title, message, action, "environment")
+    reasons = {"running": "it has not finished", "no-gpu": "torch cannot use it"}
+    reasons |= dict.fromkeys(("refused", "unsure"), probe.detail or "")
     reason = reasons.get(probe.outcome, "its smoke test did not pass")
     return finding("unknown", not_run, f"The reason: {reason}.", None, None)

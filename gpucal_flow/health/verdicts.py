@@ -8,6 +8,8 @@ from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.ownership import task_devices
 from gpucal_flow.record.wording import gpu_list
 
+# What CUDA says only when the hardware is at fault.
+HARDWARE_ERROR = "uncorrectable (ECC|NVLink) error"
 REPLACE_NODE = "Run the step on another node, and have this one drained and serviced."
 
 

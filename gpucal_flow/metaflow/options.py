@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gpucal_flow.api.criteria import check_names
@@ -49,7 +50,7 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
 
 def shipped_config(path: object) -> str:
     """Where a check's TOML file travels in the code package, beside our own files."""
-    return f"gpucal_flow/_shipped/{digest(str(path))}.toml"
+    return f"gpucal_flow/_shipped/{digest(str(path))}/{Path(str(path)).name}"
 
 
 def _check(kwargs: Mapping[str, Any]) -> dict[str, Any] | None:

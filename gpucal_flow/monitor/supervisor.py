@@ -86,6 +86,10 @@ class Monitor:
             self._changed.wait_for(lambda: recorder.driver.state != "starting", 2 * timeout_s + _START_UP_S)
             self._changed.wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
 
+    def polls(self) -> int:
+        """How many times the GPUs have been polled."""
+        return self._recorder.gpu_readings // max(len(self._recorder.devices), 1)
+
     def snapshot(self, detail: Detail = FULL) -> Recording:
         with self._changed:
             ended_s = self._ended_s and max(self._ended_s, self._recorder.last_gpu_reading_s or 0.0)

@@ -1,7 +1,7 @@
 """All of one check's probe processes, taken through their stages together."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpucal_flow.probes.process import Plan, ProbeProcess
 from gpucal_flow.record.conditions import Probe
@@ -30,13 +30,13 @@ class Crew:
             self._wait()
             devices = [d for d in devices if self._processes[d.uuid].probe.outcome in ("error", "no-gpu")]
 
-    def fit_to_burn(self, in_use: set[str]) -> set[str]:
+    def fit_to_burn(self, objections: Mapping[str, tuple[str, str] | None]) -> set[str]:
         """End the processes of GPUs that must not be loaded. Returns the UUIDs of the others."""
         for uuid, process in self._processes.items():
             if process.probe.smoke_correct is False:
                 process.end()
-            elif uuid in in_use:
-                process.end("refused", "someone else is using it")
+            elif objection := objections.get(uuid):
+                process.end(*objection)
         return {uuid for uuid, probe in self.probes().items() if probe.outcome == "running"}
 
     def go(self) -> None:

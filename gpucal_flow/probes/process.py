@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gpucal_flow.record.conditions import Probe
@@ -24,6 +24,8 @@ class Plan:
     burn_s: float
     """0 for the smoke test alone."""
     timeout_s: float
+    unwatched_s: float
+    """A load ends itself after this long without a heartbeat, as when its parent is suspended."""
     simulate: str | None = None
     torch_device: str = "cuda"
 
@@ -49,10 +51,8 @@ class ProbeProcess:
             env=environment,
             start_new_session=True,
         )
-        orders = {"parent_pid": os.getpid(), "uuid": device.uuid, "device": plan.torch_device}
-        os.write(
-            self._input[1], json.dumps(orders | {"burn_s": plan.burn_s, "simulate": plan.simulate}).encode() + b"\n"
-        )
+        orders = {"parent_pid": os.getpid(), "uuid": device.uuid, **asdict(plan)}
+        os.write(self._input[1], json.dumps(orders).encode() + b"\n")
         self._reader = threading.Thread(target=self._read, name="gpucal-probe", daemon=True)
         self._reader.start()
 
@@ -61,12 +61,14 @@ class ProbeProcess:
         waits = self.probe.stage == "ready" and not self._has_go
         if self.probe.outcome == "running" and not waits and time.monotonic() - self._heard_s > self._timeout_s:
             self.end("hung", f"no answer in {self._timeout_s:g} s")
+        if self.probe.outcome == "running" and self._has_go:
+            os.write(self._input[1], b"\n")  # the heartbeat
         return self.probe.outcome == "running" and not waits
 
     def go(self) -> None:
         self._heard_s, self._has_go = time.monotonic(), True
         if not self._is_ended:
-            os.write(self._input[1], b"go\n")
+            os.write(self._input[1], b"\n")
 
     def kill(self) -> None:
         self._is_killed = True

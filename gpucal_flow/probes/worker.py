@@ -21,7 +21,7 @@ def main() -> None:
     output = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     orders = json.loads(sys.stdin.readline())
-    go = _end_with(orders["parent_pid"])
+    go = _end_with(orders["parent_pid"], orders["unwatched_s"])
     try:
         for update in (_simulated if orders["simulate"] else _real)(orders, go.wait):
             print(json.dumps(update), file=output)
@@ -39,7 +39,7 @@ def _real(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator
         yield {"outcome": "no-torch", "detail": describe(error)}
         return
     yield {"stage": "smoke"}
-    device = torch.device(orders["device"])
+    device = torch.device(orders["torch_device"])
     if device.type == "cuda" and not torch.cuda.is_available():
         build = "is a CPU-only build" if not (torch.version.cuda or torch.version.hip) else "finds no usable GPU"
         yield {"outcome": "no-gpu", "detail": f"torch {torch.__version__} {build}"}
@@ -73,9 +73,9 @@ def _simulated(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Ite
     yield {"outcome": "done"}
 
 
-def _end_with(parent_pid: int) -> threading.Event:
-    """A killed task must leave no load running. Returns the event that the order to begin sets."""
-    go = threading.Event()
+def _end_with(parent_pid: int, unwatched_s: float) -> threading.Event:
+    """A killed or suspended task must leave no load running. Returns the event that its first heartbeat sets."""
+    go, beat = threading.Event(), threading.Event()
     with contextlib.suppress(OSError, AttributeError, TypeError):  # Linux: works even while we are stuck in a call
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.name == "posix" and os.getppid() != parent_pid:
@@ -83,8 +83,16 @@ def _end_with(parent_pid: int) -> threading.Event:
 
     def listen() -> None:
         while sys.stdin.readline():
+            beat.set()
             go.set()
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
+    def need_heartbeats() -> None:
+        go.wait()
+        while beat.wait(unwatched_s):
+            beat.clear()
+        os._exit(1)
+
+    for work in (listen, need_heartbeats):
+        threading.Thread(target=work, daemon=True).start()
     return go

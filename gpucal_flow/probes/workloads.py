@@ -72,7 +72,9 @@ def load(device: torch.device, seconds: float) -> Iterator[Figures]:
         for result in results:
             result.zero_()
         took_s = _timed_s(device, lambda: [torch.matmul(a, b, out=result) for result in results])  # noqa: B023
-        wrong += sum(not (torch.equal(result, first) or _agrees(result, first, size)) for result in results)
+        differing = [result for result in results if not torch.equal(result, first)]
+        # cuBLAS repeats a product bit for bit. rocBLAS may add with atomics, in any order.
+        wrong += sum(not (torch.version.hip and _agrees(result, first, size)) for result in differing)
         rates.append(2 * size**3 * batch / took_s / 1e12)
         done, batch = done + batch, max(min(int(batch * _ROUND_S / took_s), len(slots)), 1)
         sustained = statistics.median(rates[len(rates) // 2 :])  # the second half: the card is hot by then

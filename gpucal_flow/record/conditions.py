@@ -25,6 +25,7 @@ class GpuCondition:
     default_power_limit_w: float | None = None
     pcie_width: int | None = None
     pcie_generation: int | None = None
+    """Once recorded, the highest seen under load: an idle card drops to generation 1."""
     pcie_replays: int | None = None
     links_up: int | None = None
     """NVLink or XGMI."""
@@ -92,7 +93,7 @@ class Probe:
     """What happened when one GPU was given work."""
 
     outcome: str = "running"
-    """Or "done", "stopped", "refused", "no-torch", "no-gpu", "error" or "hung"."""
+    """Or "done", "stopped", "refused", "unsure", "no-torch", "no-gpu", "error" or "hung"."""
     stage: str = "import"
     """The last one begun: "import", "smoke", "ready", "bandwidth" or "load"."""
     detail: str | None = None

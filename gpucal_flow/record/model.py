@@ -31,7 +31,7 @@ class Counter:
 class Throttle:
     total_s: float
     longest_s: float
-    """From the first to the last of an unbroken run of readings: one sighting is 0."""
+    """From the first to the last of an unbroken run of three or more readings."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ from gpucal_flow.record.series import MAX_BUCKETS, History
 from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
 
 _M = TypeVar("_M", bound=Measured)
+_UNDER_LOAD_PCT = 50
 _MARKED_THROTTLES = (*HARDWARE_SLOWDOWNS, "software_thermal")
 
 
@@ -43,6 +44,7 @@ class Recorder:
         self.driver = Driver()
         self.devices: dict[str, Device] = {}
         self.last_gpu_reading_s: float | None = None
+        self.gpu_readings = 0
 
     def add(self, message: Message) -> None:
         match message:
@@ -50,6 +52,7 @@ class Recorder:
                 self._ledgers[subject].add(message)
                 if subject != HOST:
                     self.last_gpu_reading_s = message.t_s
+                    self.gpu_readings += 1
             case Inventory():
                 self._take_inventory(message)
             case Topology():
@@ -70,8 +73,7 @@ class Recorder:
     def interrupt(self) -> None:
         """Say that readings have stopped for a while."""
         for ledger in self._ledgers.values():
-            for history in ledger.histories.values():
-                history.interrupt()
+            ledger.interrupt()
 
     def snapshot(self, duration_s: float, detail: Detail = FULL) -> Recording:
         devices = [self._ledgers[uuid].device(gpu, duration_s, detail) for uuid, gpu in self.devices.items()]
@@ -134,8 +136,20 @@ class _Ledger:
         self._hold("silent", is_silent, t_s)
         self.is_seen |= is_silent
 
+    def interrupt(self) -> None:
+        self._throttle.interrupt()
+        for history in self.histories.values():
+            history.interrupt()
+
     def inspect(self, inspection: Inspection) -> None:
-        self._condition, t_s = inspection.condition, inspection.t_s
+        before, now, t_s = self._condition, inspection.condition, inspection.t_s
+        busy = self.histories.get("utilization_pct")
+        generation = now.pcie_generation if busy and busy.last >= _UNDER_LOAD_PCT else None
+        self._condition = replace(
+            now,
+            pcie_generation=max(before.pcie_generation or 0, generation or 0) or None,
+            temperature_limit_c=max(before.temperature_limit_c or 0, now.temperature_limit_c or 0) or None,
+        )
         self.is_seen = True
         self._hold("links_down", bool(self._condition.links_down), t_s)
         self._hold("fabric", self._condition.fabric not in (None, "ready"), t_s)

@@ -74,7 +74,7 @@ class History:
         self._levels: dict[int, list[float]] = {}
         self._previous_s = -_INF
         self._count = 0
-        self._last = 0.0
+        self.last = 0.0
 
     def add(self, t_s: float, value: float, low: float, high: float) -> None:
         """Add a reading. `low` and `high` are its range, if the driver sampled between our polls."""
@@ -109,7 +109,7 @@ class History:
 
         self._previous_s = t_s
         self._count += 1
-        self._last = value
+        self.last = value
 
     def interrupt(self) -> None:
         """Say that a reading was missed, so that the next one does not cover for it."""
@@ -126,7 +126,7 @@ class History:
                 _percentile(levels, 0.50 * covered_s),
                 _percentile(levels, 0.95 * covered_s),
                 max(self._high),
-                self._last,
+                self.last,
                 covered_s,
             )
         )

@@ -6,6 +6,8 @@ from gpucal_flow.record.metrics import GPU_METRICS, THROTTLE_REASONS
 from gpucal_flow.record.model import Counter, Event, Throttle
 from gpucal_flow.record.series import Summary
 
+# However far apart they are, two sightings may be two blips.
+POLLS_IN_A_STREAK = 3
 _EVENTS_OF_A_KIND = 8
 _MAX_EVENTS = 200
 # Verdicts rest on these, so a flood of lesser events must not crowd them out.
@@ -63,22 +65,23 @@ class ThrottleTally:
     def __init__(self, period_s: float) -> None:
         self._period_s = period_s
         self._previous_s = 0.0
-        self._since_s: dict[str, float] = {}
+        self._streaks: dict[str, tuple[float, int]] = {}  # since when, and in how many polls
         self.totals: dict[str, Throttle] = {}
 
     def add(self, t_s: float, bits: int) -> list[str]:
         """Returns the reasons that have just begun."""
-        span_s, self._previous_s = t_s - self._previous_s, t_s
-        if span_s > 2 * self._period_s + 1.0:
-            span_s, self._since_s = self._period_s, {}
+        span_s, self._previous_s = min(t_s - self._previous_s, 2 * self._period_s + 1.0), t_s
         active = [reason for reason, bit in THROTTLE_REASONS.items() if bits & bit] if bits > 1 else []
-        begun = [reason for reason in active if reason not in self._since_s]
-        self._since_s = {reason: self._since_s.get(reason, t_s) for reason in active}
-        for reason, since_s in self._since_s.items():
+        earlier = {reason: self._streaks.get(reason, (t_s, 0)) for reason in active}
+        self._streaks = {reason: (since_s, polls + 1) for reason, (since_s, polls) in earlier.items()}
+        for reason, (since_s, polls) in self._streaks.items():
             before = self.totals.get(reason, Throttle(0.0, 0.0))
-            longest_s = max(before.longest_s, t_s - since_s)
-            self.totals[reason] = Throttle(round(before.total_s + span_s, 3), round(longest_s, 3))
-        return begun
+            longest_s = max(before.longest_s, t_s - since_s if polls >= POLLS_IN_A_STREAK else 0.0)
+            self.totals[reason] = Throttle(round(max(before.total_s + span_s, longest_s), 3), round(longest_s, 3))
+        return [reason for reason, (_, polls) in self._streaks.items() if polls == 1]
+
+    def interrupt(self) -> None:
+        self._streaks = {}
 
 
 class EventLog:

@@ -1,6 +1,7 @@
 """Finds GPU and machine faults in the kernel's log, as /dev/kmsg, dmesg or syslog writes it."""
 
 import contextlib
+import errno
 import os
 import re
 import stat
@@ -27,7 +28,7 @@ _FAULTS = [
         ("amdgpu-reset", rf"amdgpu {_ADDRESS}.{{0,60}}(?:GPU reset begin|ring \S+ timeout)"),
         ("amdgpu-page-fault", rf"amdgpu {_ADDRESS}.{{0,60}}page fault"),
         ("machine-check", r"\[Hardware Error\]: (?:Machine check events logged|CPU \d+: Machine Check)"),
-        ("lock-up", r"\b(?:soft|hard) lockup\b"),
+        ("lock-up", r"soft lockup - CPU|hard LOCKUP on cpu"),
     )
 ]
 _MAY_MATTER = re.compile(r"Xid|NVRM|amdgpu|Hardware Error|lockup|LOCKUP")
@@ -97,10 +98,12 @@ def _lines(descriptor: int) -> Iterator[str]:
         os.lseek(descriptor, max(about.st_size - _TAIL_BYTES, 0), os.SEEK_SET)
         yield from os.read(descriptor, _TAIL_BYTES).decode(errors="replace").lstrip("\ufeff").splitlines()
         return
-    for _ in range(_MAX_RECORDS):  # /dev/kmsg gives one record for each read
+    for count in range(_MAX_RECORDS):  # /dev/kmsg gives one record for each read
         try:
             if not (record := os.read(descriptor, 8192)):
-                return
+                if count:
+                    return
+                raise OSError(errno.ENODATA, "it is masked")  # as containers do, with /dev/null
         except BlockingIOError:
             return
         except BrokenPipeError:  # the ring wrapped under us

@@ -10,7 +10,7 @@ import pytest
 import gpucal_flow as gc
 from tests.support import captures
 from tests.support.driver import H100, IDLE, uuid_of
-from tests.support.waiting import problems, wait_for
+from tests.support.waiting import problems, until, wait_for
 
 QUICK = {"sustained_s": 0.5}
 
@@ -70,7 +70,8 @@ def test_each_fault_gets_its_finding_and_no_other(node, values, check, status, b
         {"utilization": 100, "used_mib": 0},
         {"remapped_rows": 4, "ecc_corrected": 90_000},
         {"pcie_width": 8, "pcie_generation": 1},
-        {"temperature_margin": 0},
+        {"temperature_margin": 0, "temperature": "square 68 74 0.5 0.5"},
+        {"name": "NVIDIA A100-SXM4-40GB", "fabric": None, "nvlinks": "1 " * 4 + "0 " * 8},
         {"name": "NVIDIA A100 80GB PCIe", "fabric": None, "nvlinks": "0 " * 12},
     ],
     ids=str,
@@ -101,6 +102,24 @@ def test_a_slow_driver_is_waited_for_on_every_gpu(node):
     for index in range(4):
         node.fault(index, "nvmlDeviceGetTotalEnergyConsumption", "sleep 1.5")
     assert gc.check(min_free_memory_gib=70, **QUICK).status == "pass"
+
+
+def test_a_slow_driver_does_not_hide_a_lasting_slowdown(node):
+    node.gpus(2, H100 | IDLE, reasons=0x88, **{"!nvmlDeviceGetPowerUsage": "sleep 1"})
+    assert verdicts(gc.check()) == {"hardware-slowdown": ("fail", "hardware")}
+
+
+def test_pcie_generations_are_compared_only_as_seen_under_load(driver):
+    def watched(last_values):
+        driver.gpus(3, H100).set(2, **last_values[0])
+        with gc.profile(interval=0.05) as watch:
+            until(watch, lambda profile: len([d for d in profile.devices if d.condition.pcie_generation]) == 3)
+            driver.set(2, **last_values[1])
+            until(watch, lambda profile: profile.devices[2].summary["temperature_c"].last == 40)
+        return problems(watch.result)
+
+    assert "pcie" not in watched([{}, {"utilization": 0, "pcie_generation": 1, "temperature": 40}])
+    assert "generation 2" in watched([{"pcie_generation": 2}, {"temperature": 40}])["pcie"].message
 
 
 def test_a_driver_that_keeps_hanging_fails(node, monkeypatch):
@@ -161,8 +180,10 @@ def test_the_kernel_log(node, line, age_s, status):
     assert gc.check(kernel_log_minutes=1, sustained_s=0).status == status
 
 
-def test_an_unreadable_kernel_log_is_listed_as_not_checked(node):
+@pytest.mark.parametrize("target", ["/dev/null", "missing"])
+def test_an_unreadable_kernel_log_is_listed_as_not_checked(node, target):
     (node.root / "dev/kmsg").unlink()
+    (node.root / "dev/kmsg").symlink_to(target)
     profile = gc.check()
     assert profile.status == "pass"
     assert [(f.status, f.optional) for f in profile.findings if f.id == "kernel-log"] == [("unknown", True)]

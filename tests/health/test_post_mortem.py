@@ -27,6 +27,8 @@ def cause(error, xids=(), scenario="healthy", node=None, **changes):
     [
         ([OOM], ("gpu-out-of-memory", "no", "code")),
         (["exit code 1", (), "memory-near-limit"], ("gpu-out-of-memory", "no", "code")),
+        (["ResourceExhausted: 429 Quota exceeded"], ("exception", "no", "code")),
+        (["RuntimeError: uncorrectable ECC error encountered"], ("hardware-fault", "elsewhere", "hardware")),
         (["MemoryError"], ("host-out-of-memory", "no", "code")),
         (
             ["RuntimeError: worker is killed", (), "healthy", NodeCondition(oom_kills=1)],

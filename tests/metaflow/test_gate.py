@@ -25,8 +25,12 @@ def test_a_failed_check_stops_the_body_and_leaves_the_card(driver, tmp_path):
 
 def test_a_passed_check_lets_the_body_run_and_its_file_travels_with_the_code(driver, tmp_path):
     driver.set(0, **IDLE, power_limit_w=50)
-    (tmp_path / "gpu.toml").write_text('skip = ["power-limit"]\nmin_free_memory_gib = 20')
-    flow = Flow(tmp_path, one_step("@gpu_profile(check=True,check_options={'config':'gpu.toml'})", "wait_for_card()"))
+    (tmp_path / "pyproject.toml").write_text(
+        '[project]\n[tool.gpucal.check]\nskip = ["power-limit"]\nmin_free_memory_gib = 20'
+    )
+    flow = Flow(
+        tmp_path, one_step("@gpu_profile(check=True,check_options={'config':'pyproject.toml'})", "wait_for_card()")
+    )
     flow.run()
     found = flow.ask(f"{{f.id: f.status for f in gc.load({TASK}).findings}}")
     assert (found["free-memory"], found["power-limit"]) == ("pass", "skipped")
@@ -36,7 +40,7 @@ def test_a_passed_check_lets_the_body_run_and_its_file_travels_with_the_code(dri
         package.extractall(tmp_path / "remote", filter="data")
     flow.folder = tmp_path / "remote"
     flow.environment["PYTHONPATH"] = str(flow.folder / ".mf_code")
-    assert not (flow.folder / "gpu.toml").exists()
+    assert not (flow.folder / "pyproject.toml").exists()
     flow.run()
     assert flow.ask(f"gc.load({TASK}).to_dict()['criteria']['skip']") == ["power-limit"]
 

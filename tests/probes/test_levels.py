@@ -1,6 +1,8 @@
 """Smoke and burn, end to end: on simulated GPUs, and with real torch on the CPU beside the scripted driver."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -175,10 +177,34 @@ def test_a_gpu_that_someone_else_is_using_is_not_burnt(on_cpu):
     assert (profile.status, profile.devices[0].probe.figures) == ("fail", {})
 
 
-def test_a_killed_task_leaves_no_load_running(on_cpu):
-    command = [sys.executable, "-m", "gpucal_flow", "check", "--level", "burn"]
+@pytest.mark.parametrize(
+    ("change", "words"), [({"used_mib": 15_000}, "someone else"), ({"xids": "48"}, "already failed")]
+)
+def test_what_happens_while_the_probes_start_is_seen_before_the_load(on_cpu, change, words):
+    threading.Thread(target=lambda: wait_for(lambda: workers(on_cpu)) and on_cpu.set(0, **change), daemon=True).start()
+    profile = gc.check("burn", burn_s=1)
+    assert (words in problems(profile)["burn"].message, profile.devices[0].probe.figures) == (True, {})
+
+
+def test_the_tasks_own_idle_context_does_not_stop_a_burn_or_its_grades(on_cpu):
+    on_cpu.set(0, used_mib=500, processes="0:500")
+    assert problems(gc.check("burn", burn_s=1, reference_tflops=700))["gemm-speed"].status == "fail"
+
+
+def test_a_probe_that_is_killed_is_not_held_against_the_hardware(on_cpu):
+    check = Check(resolve_criteria({"level": "burn"}), Context())
+    profile = check.run(lambda line: [os.kill(int(pid), signal.SIGKILL) for pid in workers(on_cpu)])
+    assert (problems(profile)["burn"].status, problems(profile)["burn"].blame) == ("fail", "environment")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_suspended_task_leaves_no_load_running(on_cpu, number):
+    command = [sys.executable, "-m", "gpucal_flow", "check", "--level", "burn", "--set", "max_blind_s=3"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as check:
         assert "urn-in: " in check.stderr.readline()
         assert workers(on_cpu)
-        check.kill()
-    wait_for(lambda: not workers(on_cpu), 10)
+        check.send_signal(number)
+        try:
+            wait_for(lambda: not workers(on_cpu), 20)
+        finally:
+            check.kill()

@@ -34,7 +34,11 @@ assert min(workloads.bandwidth(cpu).values()) > 0
 figures = burn()
 assert figures["gemms"] > 3 and figures["tflops"] > 0 and figures["wrong_results"] == 0, figures
 corrupt(lambda call: call > 1, lambda result: result.mul_(1 + 2**-8))
-assert burn()["wrong_results"] == 0, "another order of addition is no fault"
+torch.version.hip = "6.4"
+assert burn()["wrong_results"] == 0, "under ROCm, another order of addition is no fault"
+torch.version.hip = None
+corrupt(lambda call: call == 3, lambda result: result.view(torch.int32)[5, 7].bitwise_xor_(1))
+assert burn()["wrong_results"] == 1, "elsewhere, even the lowest bit is one"
 """)
 
 

@@ -37,7 +37,7 @@ def test_every_common_timestamp_gives_the_age(stamp):
         ("amdgpu 0000:03:00.0: amdgpu: 0 uncorrectable hardware errors detected in umc block", None),
         ("amdgpu 0000:03:00.0: amdgpu: [gfxhub0] retry page fault (src_id:0)", "amdgpu-page-fault"),
         ("NMI watchdog: Watchdog detected hard LOCKUP on cpu 1", "lock-up"),
-        ("watchdog: Hard watchdog permanently disabled; lockup detector off", None),
+        ("NMI watchdog: Shutting down hard lockup detector on all cpus", None),
     ],
 )
 def test_other_faults_are_told_from_what_only_resembles_them(text, kind):

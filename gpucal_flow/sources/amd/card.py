@@ -50,8 +50,10 @@ class Card:
         return values
 
     def condition(self) -> GpuCondition:
-        pages_file = self._folder / "ras/gpu_vram_bad_pages"
-        flags = re.findall(r": *([RPF]) *$", read_text(pages_file), re.MULTILINE) if pages_file.exists() else None
+        try:
+            flags = re.findall(r"(?m): *([RPF]) *$", (self._folder / "ras/gpu_vram_bad_pages").read_text())
+        except (OSError, ValueError):
+            flags = None
         width, replays, xgmi_error = (
             _number(self._folder / name) for name in ("current_link_width", "pcie_replay_count", "xgmi_error")
         )

@@ -7,7 +7,7 @@ import subprocess
 from typing import Any, NamedTuple
 
 # A wedged driver holds these tools for a minute, and a healthy one answers within a second.
-DEADLINE_S = 3.0
+DEADLINE_S = 2.0
 _COMMANDS = {
     "amd-smi": ["static", "--asic", "--bus", "--vram", "--json"],
     "rocm-smi": ["--showproductname", "--showbus", "--showmeminfo", "vram", "--json"],

@@ -17,11 +17,14 @@ _RECOVERY_ACTIONS = {
     2: "reboot the node",
     3: "drain peer-to-peer work",
     4: "drain and reset the GPU",
+    5: "recover its IMEX domain",
+    6: "reset its bus",
+    7: "reboot the system",
 }
 _FABRIC_STATES = {1: "not started", 2: "starting", 3: "ready"}
 _MAX_OPERATING_THRESHOLD, _SLOWDOWN_THRESHOLD = 3, 1
 _VGPU_GUEST = 2
-# No card's limit is this low. Some give a margin of zero when they are cold.
+# No card's limit is this low.
 _LOWEST_REAL_LIMIT_C = 65
 
 
@@ -71,7 +74,8 @@ def _fabric(gpu: Found, structure: str, function: str) -> str | None:
 def _temperature_limit_c(ask: Any) -> float | None:
     """Ada and later give only the margin that is left; earlier cards give the limit itself."""
     margin = ask("temperature margin", "GetMarginTemperature")
-    if margin is not None and (now := ask("temperature (old)", "GetTemperature", 0)) is not None:
+    # Some cards give a margin of zero whatever their temperature.
+    if margin and (now := ask("temperature (old)", "GetTemperature", 0)) is not None:
         limit = now + margin
     else:
         threshold = partial(ask, "temperature limit", "GetTemperatureThreshold")
