@@ -27,10 +27,16 @@ _HOMES = {
     "GpucalError": "record.errors",
     "Profile": "api.result",
     "check": "api.checking",
+    "compare": "api.comparing",
+    "estimate": "api.estimating",
+    "gpu_fleet": "metaflow.fleet",
     "gpu_profile": "metaflow.decorators",
     "gpu_profile_all": "metaflow.decorators",
     "load": "api.loading",
+    "phase": "training.marks",
+    "pick": "api.picking",
     "profile": "api.watch",
+    "step": "training.marks",
 }
 
 

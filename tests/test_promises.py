@@ -56,4 +56,5 @@ def test_the_public_names_and_arguments():
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_the_commands_and_their_flags(command):
-    assert {flag for option in gpucal.commands[command].params for flag in option.opts} >= set(FLAGS[command].split())
+    offered = {flag for option in gpucal.get_command(None, command).params for flag in option.opts}
+    assert offered >= set(FLAGS[command].split())

@@ -50,7 +50,7 @@ class Check:
     ) -> None:
         self._criteria, self._context, self._host, self._hide_names = criteria, context, host, hide_names
         self._settings = replace(resolve_settings(_INTERVAL_S), disabled=False)  # the user asked for this
-        self._monitor = Monitor(self._settings, is_check=True)
+        self._monitor = Monitor(self._settings, time_calls=True, is_check=True)
         self._torch_device = os.environ.get("GPUCAL_PROBE_DEVICE") or "cuda"
         self._software = software_stack()
         self._at_rest: dict[str, AtRest | None] | None = None
@@ -148,6 +148,7 @@ class Check:
             context=self._context,
             criteria=self._criteria,
             software=with_fingerprint(self._software, recording.driver),
+            driver=replace(recording.driver, call_s={c: round(s, 6) for c, s in self._monitor.call_times.items()}),
             host=replace(recording.host, name=self._host or recording.host.name),
             burn=self._burn,
         )

@@ -2,26 +2,35 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
-from gpucal_flow.cli.check import check
-from gpucal_flow.cli.doctor import doctor
-from gpucal_flow.cli.report import report
-from gpucal_flow.cli.run import run
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.version import __version__
 from gpucal_flow.record.wording import printable
 
 BAD_USAGE = 2
 INTERRUPTED = 130
+# Each is the function of that name in the module of that name.
+COMMANDS = ("run", "report", "compare", "lint", "check", "fleet", "bench", "estimate", "calibrate", "pick", "doctor")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[run, report, check, doctor])
+class _OnDemand(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+
+
+@click.group(cls=_OnDemand, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpucal")
 def gpucal() -> None:
-    """Is this GPU fit to use, and is the work using it well?"""
+    """Is this GPU fit to use, is the work using it well, and which GPU should it ask for next time?"""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

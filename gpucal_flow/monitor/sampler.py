@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 30.0
 _PARENT_CHECK_S = 1.0
 _INSPECT_S = 60.0
+_TIMED_CALLS = 1000  # the latest of each kind; a burn can last a day
 # About three hours of eight GPUs at 1 Hz. A step that is too busy for longer than that gets a gap.
 _MAX_BACKLOG_BYTES = 32 * 1024 * 1024
 
@@ -165,7 +166,9 @@ class _Guard:
     def __init__(self, orders: Orders) -> None:
         self._breadcrumb = None if orders.breadcrumb_fd is None else Breadcrumb(orders.breadcrumb_fd)
         self._set_aside = {(entry.call, entry.gpu) for entry in orders.set_aside}
-        self._times: dict[str, list[float]] | None = collections.defaultdict(list) if orders.time_calls else None
+        self._times: dict[str, collections.deque[float]] | None = None
+        if orders.time_calls:
+            self._times = collections.defaultdict(lambda: collections.deque(maxlen=_TIMED_CALLS))
 
     def __call__(self, call: str, gpu: str, function: Callable[[], _T]) -> _T:
         if self._set_aside and self._set_aside & {(call, gpu), (call, ANY), (ANY, gpu)}:

@@ -102,6 +102,8 @@ class Driver:
     visibility: str | None = None
     """The variable that chose among them, as NAME=value."""
     notes: list[str] = field(default_factory=list)
+    call_s: dict[str, float] = field(default_factory=dict)
+    """In a check: the median time of each driver call."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class Context:
     artifact: str | None = None
     """Where the full profile is kept: a Metaflow artifact's name, or a URL."""
     samples_path: str | None = None
+    screening_id: str | None = None
+    """The fleet screening that a check belongs to."""
 
 
 @dataclass(frozen=True)

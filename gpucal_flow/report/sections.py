@@ -61,6 +61,7 @@ _BURN_COLUMNS = {
     "TFLOPS": "{tflops:,.4g}",
     "Memory": "{memory_gb_s:,.0f} GB/s",
     "From host": "{host_copy_gb_s:.1f} GB/s",
+    "All-reduce": "{all_reduce_busbw_gb_s:,.4g} GB/s",
     "Idle": "{idle_c:.0f} °C",
     "Steady": "{steady_c:.0f} °C",
     "Slowed after": "{throttled_after_s:.0f} s",

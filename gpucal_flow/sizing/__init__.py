@@ -1,0 +1,1 @@
+"""Will it fit, and what is the cheapest GPU that it fits on?"""
