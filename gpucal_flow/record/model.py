@@ -7,6 +7,7 @@ from typing import Literal
 from gpucal_flow.record.conditions import AtRest, Burn, GpuCondition, NodeCondition, Probe
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.series import Series, Summary
+from gpucal_flow.record.training import Training
 
 State = Literal["running", "finished", "failed", "interrupted"]
 DriverState = Literal["starting", "ready", "absent", "error", "disabled"]
@@ -125,6 +126,15 @@ class Context:
     task: str | None = None
     attempt: int | None = None
     requested_gpus: int | None = None
+    requested_cpus: float | None = None
+    requested_memory_mib: float | None = None
+    git_commit: str | None = None
+    image: str | None = None
+    """The container's."""
+    price_per_hour: float | None = None
+    """In dollars, for all that the task holds, if the caller gave it."""
+    flops_per_step: float | None = None
+    """Of all ranks together, if the caller gave it."""
     artifact: str | None = None
     """Where the full profile is kept: a Metaflow artifact's name, or a URL."""
     samples_path: str | None = None
@@ -151,6 +161,7 @@ class Recording:
     host: Host = field(default_factory=Host)
     events: list[Event] = field(default_factory=list)
     burn: Burn | None = None
+    training: Training | None = None
 
     def events_of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event.kind == kind]

@@ -7,12 +7,18 @@ from pathlib import Path
 from gpucal_flow.record.codec import Document
 
 _STATIC = Path(__file__).absolute().parent / "static"
-_SCRIPTS = ("dom.js", "scales.js", "charts.js", "page.js")
+PROFILE_ASSETS = ("page.css", "dom.js", "scales.js", "charts.js", "page.js")
 
 
-def render_page(payload: Document | None, *, reload_token: str | None = None, extra_script: str = "") -> str:
+def render_page(
+    payload: Document | None,
+    *,
+    assets: tuple[str, ...] = PROFILE_ASSETS,
+    reload_token: str | None = None,
+    extra_script: str = "",
+) -> str:
     """`reload_token` is for Metaflow's viewer, which reloads the page when the stored token changes."""
-    style, script = _assets()
+    style, script = _read(assets)
     token = "" if reload_token is None else f"window.METAFLOW_RELOAD_TOKEN = {_inert(reload_token)};"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
@@ -31,6 +37,9 @@ def _inert(value: object) -> str:
 
 
 @functools.cache
-def _assets() -> tuple[str, str]:
-    script = "".join((_STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    return (_STATIC / "page.css").read_text(encoding="utf-8"), f'"use strict";\n{script}'
+def _read(assets: tuple[str, ...]) -> tuple[str, str]:
+    style, script = (
+        "".join((_STATIC / name).read_text(encoding="utf-8") for name in assets if name.endswith(kind))
+        for kind in (".css", ".js")
+    )
+    return style, f'"use strict";\n{script}'
