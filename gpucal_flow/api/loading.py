@@ -1,8 +1,9 @@
 """Opens a saved profile, wherever it is."""
 
+import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from gpucal_flow.api.result import Profile, judge, with_failure_cause
 from gpucal_flow.record import codec
+from gpucal_flow.record.arguments import as_number
 from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe, needs_extra
 from gpucal_flow.record.model import Recording
 from gpucal_flow.stores import files, outerbounds
@@ -21,14 +23,22 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://")
 _SILENT_AFTER_S = 150
 
 
-def load(source: object) -> Profile:
+def load(source: object, *, columns: str | Sequence[str] | None = None, interval: float | None = None) -> Profile:
     """Open a profile: a path, a dict, an XCom value, a Metaflow Task or pathspec, or an ObjectStoragePath.
 
     A dict may also be a `gpu_profile_data` artifact, ours or the Outerbounds profiler's.
+    A file may also be an `nvidia-smi` CSV log. If it has no header, `columns` names its columns as --query-gpu
+    did; if it has no timestamps, `interval` is the seconds between its polls.
     Raises GpucalError, with the cause, for anything else.
     """
+    interval_s = None if interval is None else as_number("interval", interval, 0.001, 86_400)
     try:
-        return _from_document(_find(source))
+        found = _find(source, columns, interval_s)
+        if isinstance(found, Recording):
+            return judge(found)
+        if columns is not None or interval is not None:
+            raise GpucalError("columns and interval are for an nvidia-smi log, and this is not one")
+        return _from_document(found)
     except MissingExtraError:
         raise
     except GpucalError as error:
@@ -36,7 +46,8 @@ def load(source: object) -> Profile:
         raise GpucalError(f"{name}: {error}" if name else str(error)) from None
 
 
-def _find(source: Any) -> object:
+def _find(source: Any, columns: str | Sequence[str] | None, interval_s: float | None) -> object:
+    """A stored document, or a log's Recording."""
     if isinstance(source, Mapping):
         return source
     if isinstance(source, str) and _is_json_text(source):
@@ -48,15 +59,23 @@ def _find(source: Any) -> object:
             from gpucal_flow.stores.metaflow_tasks import find_profile
         return find_profile(source)
     if hasattr(source, "protocol") and hasattr(source, "open"):  # ObjectStoragePath, or another UPath
-        try:
-            with source.open("rb") as file:
-                return files.parse_stream(file)
-        except OSError as error:
-            raise GpucalError(f"cannot read it ({describe(error)})") from None
+        return _read(source, columns, interval_s)
     if isinstance(source, (str, os.PathLike)):
-        return files.read_document(Path(source).expanduser())
+        return _read(Path(source).expanduser(), columns, interval_s)
     given = "None" if source is None else f"a {type(source).__name__}"
     raise GpucalError(f"cannot load a profile from {given}: give a path, a dict, a Metaflow Task or a pathspec")
+
+
+def _read(path: Any, columns: str | Sequence[str] | None, interval_s: float | None) -> object:
+    from gpucal_flow.stores import smi_log  # a profiled task imports this module, and never reads a log
+
+    try:
+        with path.open("rb") as opened, io.BufferedReader(opened) as file:
+            if smi_log.is_log(file):
+                return smi_log.read_log(file, path.name, columns, interval_s)
+            return files.parse_stream(file)
+    except OSError as error:
+        raise GpucalError(f"cannot read it: {error.strerror or describe(error)}") from None
 
 
 def _is_json_text(text: str) -> bool:

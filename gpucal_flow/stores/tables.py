@@ -100,7 +100,7 @@ class Table:
     def _lines(self, file: BinaryIO, max_characters: int) -> Iterator[str]:
         characters = 0
         try:
-            text = _as_text(file)
+            text = self._text = _as_text(file)  # kept, because it closes the file when it goes
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
                 characters += len(line)
                 if characters > max_characters:
