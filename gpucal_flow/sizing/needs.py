@@ -1,0 +1,118 @@
+"""What a job needs of a machine, from the best evidence that there is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gpucal_flow.record.arguments import as_count, as_number
+from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Recording
+from gpucal_flow.record.wording import counted
+from gpucal_flow.sizing.advice import advise, with_host_margin
+from gpucal_flow.sizing.headroom import CONTEXT_GIB
+from gpucal_flow.sizing.scaling import Pace
+from gpucal_flow.sizing.usage import DOUBTS, Usage, usage_of
+
+ESTIMATE_FORMAT, _ESTIMATE_VERSION = "gpucal.estimate", 1
+MOST_GIB = 1e6
+
+
+@dataclass(frozen=True)
+class Timing:
+    pace: Pace
+    step_s: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Need:
+    required_gib: float
+    """Of each GPU, headroom included."""
+    evidence: str
+    """"given", "measured", or what the estimate calls itself."""
+    gpus: int = 1
+    bf16: bool = False
+    cpus: float | None = None
+    ram_gib: float | None = None
+    timing: Timing | None = None
+    simulated: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def from_estimate(document: Mapping[str, object]) -> Need:
+    if as_count("the estimate's version", document.get("version", 1)) > _ESTIMATE_VERSION:
+        raise GpucalError(f"this estimate has version {document['version']}: upgrade gpucal-flow to read it")
+    return Need(
+        required_gib=as_number("the estimate's required_gib", document.get("required_gib"), 0.001, MOST_GIB),
+        evidence=str(document.get("evidence") or "estimate")[:40],
+        gpus=max(as_count("the estimate's gpus", document.get("gpus", 1)), 1),
+        bf16=str(document.get("precision")).startswith("bf16"),
+    )
+
+
+def from_profile(recording: Recording, findings: Sequence[Finding], weaker: Need | None) -> Need:
+    """A measurement overrides what is `weaker`. One that is in doubt can only raise it."""
+    if recording.criteria.level:
+        raise GpucalError("a health check says nothing of a job's needs: give the profile of a run")
+    usage = usage_of(recording, findings)
+    safe_gib = usage.safe_gib
+    if not (
+        safe_gib and usage.peak_gib is not None and (usage.working or usage.peak_gib >= CONTEXT_GIB or usage.doubt)
+    ):
+        if weaker is None:
+            raise GpucalError("this profile shows no use of GPU memory: give an estimate or --vram-gib")
+        return replace(weaker, notes=(*weaker.notes, "The profile shows no use of GPU memory, and was left out."))
+    advice = advise(recording, findings)
+    training = recording.training
+    need = Need(
+        required_gib=safe_gib,
+        evidence="measured",
+        gpus=int((advice and advice.gpus.suggested) or 1),
+        bf16=usage.needs_bf16,
+        cpus=usage.cpu_cores and with_host_margin(usage.cpu_cores),
+        ram_gib=(advice and usage.doubt and advice.ram_gib.suggested)
+        or (usage.ram_gib and with_host_margin(usage.ram_gib)),
+        timing=Timing(usage.pace, training.mean_s, training.count)
+        if usage.pace and training and training.mean_s
+        else None,
+        simulated=recording.simulated,
+    )
+    if weaker and weaker.evidence != "given" and not (training and training.set_up.precision):
+        need = replace(need, bf16=weaker.bf16)
+    return _in_doubt(need, usage, weaker) if usage.doubt else _overriding(need, weaker)
+
+
+def _overriding(need: Need, weaker: Need | None) -> Need:
+    if weaker is None:
+        return need
+    return replace(need, notes=(f"The measurement overrides the {weaker.required_gib:.1f} GiB by {weaker.evidence}.",))
+
+
+def _in_doubt(need: Need, usage: Usage, weaker: Need | None) -> Need:
+    assert usage.doubt
+    why = DOUBTS[usage.doubt]
+    if usage.doubt == "gpu-out-of-memory":
+        note = f"Only larger cards are listed, because {why}. How much more it needs is not known."
+        return replace(need, required_gib=max(need.required_gib, weaker.required_gib if weaker else 0), notes=(note,))
+    if weaker is None:
+        note = f"No smaller card is listed, because {why}. Add an estimate, or give --vram-gib."
+        return replace(need, notes=(note,))
+    seen_gib = 0 if usage.doubt == "preallocated" else usage.required_gib or 0
+    if seen_gib > weaker.required_gib:
+        return replace(need, required_gib=seen_gib, notes=(f"It already used more than was estimated, and {why}.",))
+    note = f"The estimate stands, because {why}."
+    gpus = max(need.gpus, weaker.gpus)
+    return replace(need, required_gib=weaker.required_gib, evidence=weaker.evidence, gpus=gpus, notes=(note,))
+
+
+def on_gpus(need: Need, gpus: int) -> Need:
+    """More GPUs do not lower the bar, because we cannot know that the job shards. Fewer raise it, in case it does."""
+    if gpus == need.gpus:
+        return need
+    notes = need.notes
+    if gpus < need.gpus and need.evidence != "given":
+        need = replace(need, required_gib=need.required_gib * need.gpus / gpus)
+        notes += (f"It was sized on {counted(need.gpus, 'GPU')}, so all their memory must now fit on {gpus}.",)
+    if need.timing:
+        notes += (f"The step time was measured on {counted(need.gpus, 'GPU')}, and is not scaled to {gpus}.",)
+    return replace(need, gpus=gpus, timing=None, notes=notes)
