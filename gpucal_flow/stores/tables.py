@@ -35,6 +35,7 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")
 _SPACES_IN_NUMBERS = re.compile("(?<=[0-9])[ '\u2019\u00a0\u202f](?=[0-9]{3}(?![0-9]))")
+_PLAINLY_WRITTEN = re.compile(r"[0-9]{1,20}(?:\.[0-9]{1,2})?")
 _EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WRITTEN_WITH = {
     mark: re.compile(
@@ -64,7 +65,7 @@ class Table:
         self._is_spent = False
         lines = self._lines(file, max_characters)
         head = list(itertools.islice(lines, HEAD_LINES))
-        if len(_CONTROLS.findall("".join(head))) > len(head):
+        if 50 * len(_CONTROLS.findall(start := "".join(head))) > len(start):
             raise GpucalError("it is not text")
         if head and (declared := _SEP_LINE.fullmatch(head[0])):
             self.separator, head[0] = declared[1], "\n"
@@ -85,6 +86,8 @@ class Table:
 
     def number(self, cell: str) -> float | None:
         """Such as "1,234.5" or "1.234,5". None for what is no number; "1,234" is refused if nothing settles it."""
+        if _PLAINLY_WRITTEN.fullmatch(cell):
+            return float(cell)
         text = _SPACES_IN_NUMBERS.sub("", cell).replace("\N{MINUS SIGN}", "-")
         marks = [mark for mark, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(text)]
         if not marks or len(text) > 40:
@@ -125,7 +128,7 @@ class Table:
                 first, line = line + 1, reader.line_num
                 if self._is_spent and line > first:
                     raise csv.Error
-                cells = [cell.strip() for cell in raw]
+                cells = list(map(str.strip, raw))
                 if any(cells):
                     last_filled = line
                     yield Row(first, cells)
