@@ -10,6 +10,7 @@ from gpucal_flow import health
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import Profile, recording_of, redacted
 from gpucal_flow.api.software import software_stack, with_fingerprint
+from gpucal_flow.health.collectives import fit_for_all_reduce
 from gpucal_flow.health.cooling import burn_figures
 from gpucal_flow.health.occupancy import objection_to_a_load
 from gpucal_flow.monitor.settings import resolve_settings
@@ -17,7 +18,7 @@ from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.probes.crew import Crew
 from gpucal_flow.probes.process import Plan
 from gpucal_flow.probes.watchdog import Watchdog
-from gpucal_flow.record.conditions import AtRest, Burn, Probe
+from gpucal_flow.record.conditions import ALL_REDUCE_BUSBW, AtRest, Burn, Probe
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.model import Context, Device, Recording
 from gpucal_flow.record.recorder import FULL, Detail
@@ -57,6 +58,7 @@ class Check:
         self._sick: set[str] = set()
         self._crew = Crew()
         self._burn: Burn | None = None
+        self._team: set[str] = set()
         self._is_over = False
 
     def run(self, say: Callable[[str], None] | None = None) -> Profile:
@@ -122,6 +124,7 @@ class Check:
         objections |= dict.fromkeys(_sick(verdict), ("refused", _ALREADY_FAILED))
         if ready := self._crew.fit_to_burn(objections):
             self._load(ready, say)
+            self._all_reduce(plan)
 
     def _load(self, ready: set[str], say: Callable[[str], None] | None) -> None:
         now = self._recording(_STATISTICS)
@@ -137,6 +140,16 @@ class Check:
                 said_s = now.duration_s
                 say(progress_line(now))
         self._burn = Burn(self._burn.started_s, now.duration_s, *(stop or ()))
+
+    def _all_reduce(self, plan: Plan) -> None:
+        assert self._burn is not None
+        if self._burn.stop_cause or "all-reduce" in self._criteria.skip:
+            return
+        verdict = self._passive_verdict()
+        team = [device for device in fit_for_all_reduce(recording_of(verdict)) if device.uuid not in _sick(verdict)]
+        if len(team) > 1:
+            self._team = {device.uuid for device in team}
+            self._burn = replace(self._burn, all_reduce=self._crew.all_reduce(team, plan))
 
     def _recording(self, detail: Detail) -> Recording:
         recording = self._monitor.snapshot(detail)
@@ -162,6 +175,9 @@ class Check:
         if (probe := self._crew.probes().get(device.uuid)) is None:
             return device
         seen = burn_figures(device, recording) if probe.stage == "load" else {}
+        together = recording.burn and recording.burn.all_reduce
+        if together and together.busbw_gb_s is not None and device.uuid in self._team:
+            seen[ALL_REDUCE_BUSBW] = together.busbw_gb_s
         return replace(device, probe=replace(probe, figures=probe.figures | seen))
 
 

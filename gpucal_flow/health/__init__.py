@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpucal_flow.health import (
+    collectives,
     cooling,
     driver,
     kernel_log,
@@ -62,6 +63,7 @@ CHECK_RULES: tuple[Rule, ...] = (
     speed.gemm_speed,
     speed.memory_bandwidth,
     speed.host_copy,
+    collectives.all_reduce,
 )
 
 CHECK_IDS = tuple(rule_id(rule) for rule in CHECK_RULES)

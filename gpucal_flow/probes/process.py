@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,8 +16,18 @@ from gpucal_flow.record.model import Device
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from gpucal_flow.probes.worker import main; main()"
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# The ranks find each other on loopback, whatever network the job itself is set up for.
+_WITHIN_THE_NODE = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_SOCKET_FAMILY": "AF_INET", "GLOO_SOCKET_IFNAME": "lo"}
 # Freeing a full card takes a moment. A process that takes longer is too deep in the driver to die yet.
 _DYING_S = 5.0
+
+
+@dataclass(frozen=True)
+class Team:
+    """The GPUs of an all-reduce, in the order of their ranks."""
+
+    uuids: list[str]
+    store_path: str
 
 
 @dataclass(frozen=True)
@@ -28,10 +39,11 @@ class Plan:
     """A load ends itself after this long without a heartbeat, as when its parent is suspended."""
     simulate: str | None = None
     torch_device: str = "cuda"
+    team: Team | None = None
 
 
 class ProbeProcess:
-    def __init__(self, device: Device, plan: Plan) -> None:
+    def __init__(self, device: Device, plan: Plan, visible: Sequence[Device]) -> None:
         self.probe = Probe()
         self._timeout_s = plan.timeout_s
         self._heard_s = time.monotonic()
@@ -39,9 +51,11 @@ class ProbeProcess:
         self._is_killed = self._is_ended = False
         environment = {name: value for name, value in os.environ.items() if name not in _VISIBILITY}
         if device.vendor == "amd":
-            environment["ROCR_VISIBLE_DEVICES"] = str(device.index)
+            environment["ROCR_VISIBLE_DEVICES"] = ",".join(str(one.index) for one in visible)
         else:
-            environment["CUDA_VISIBLE_DEVICES"] = device.uuid
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(one.uuid for one in visible)
+        if plan.team:
+            environment |= _WITHIN_THE_NODE
         self._input = os.pipe()  # we keep its reading end, so that writing to a dead worker raises no SIGPIPE
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(Path(__file__).absolute().parents[2])],

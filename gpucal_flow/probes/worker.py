@@ -11,10 +11,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpucal_flow.record.bench import bandwidths_gb_s
+from gpucal_flow.record.conditions import ALL_REDUCE_BUSBW
 from gpucal_flow.record.errors import describe
 
 Update = dict[str, Any]
 _PR_SET_PDEATHSIG = 1
+# Large enough that the links set the pace, and not the latency. Three such buffers fit on any card.
+_ALL_REDUCE_BYTES = 256 * 2**20
+_CPU_ALL_REDUCE_BYTES = 2**20
+_ALL_REDUCES_IN_A_ROUND = 4
 
 
 def main() -> None:
@@ -22,8 +28,9 @@ def main() -> None:
     os.dup2(2, 1)
     orders = json.loads(sys.stdin.readline())
     go = _end_with(orders["parent_pid"], orders["unwatched_s"])
+    work = _simulated if orders["simulate"] else _all_reduce if orders["team"] else _real
     try:
-        for update in (_simulated if orders["simulate"] else _real)(orders, go.wait):
+        for update in work(orders, go.wait):
             print(json.dumps(update), file=output)
     except Exception as error:  # noqa: BLE001
         print(json.dumps({"outcome": "error", "detail": describe(error)}), file=output)
@@ -47,10 +54,35 @@ def _real(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator
     yield {"stage": "ready", "smoke_correct": workloads.smoke(device)}
     if orders["burn_s"]:
         wait_for_go()
-        yield {"stage": "bandwidth", "dtype": str(workloads.dtype_for(device)).removeprefix("torch.")}
+        yield {"stage": "bandwidth", "dtype": workloads.dtype_name(device)}
         yield {"stage": "load", "figures": workloads.bandwidth(device)}
         yield from ({"figures": figures} for figures in workloads.load(device, orders["burn_s"]))
     yield {"outcome": "done"}
+
+
+def _all_reduce(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator[Update]:
+    import torch
+    import torch.distributed as dist
+
+    from gpucal_flow.probes.collectives import Communicator
+
+    team, is_gpu = orders["team"], orders["torch_device"] == "cuda"
+    if not dist.is_available() or (is_gpu and not dist.is_nccl_available()):
+        yield {"outcome": "no-torch", "detail": f"torch {torch.__version__} was built without NCCL"}
+        return
+    yield {"stage": "all-reduce"}
+    rank, count = team["uuids"].index(orders["uuid"]), len(team["uuids"])
+    device = torch.device("cuda", rank) if is_gpu else torch.device(orders["torch_device"])
+    if is_gpu:
+        torch.cuda.set_device(device)
+    size_bytes = _ALL_REDUCE_BYTES if is_gpu else _CPU_ALL_REDUCE_BYTES
+    # The parent's deadline comes first, so that a hang is called a hang.
+    communicator = Communicator(dist.FileStore(team["store_path"], count), rank, count, device, 2 * orders["timeout_s"])
+    timing = communicator.measure("all-reduce", [range(count)], size_bytes, _ALL_REDUCES_IN_A_ROUND)
+    assert timing is not None
+    _, busbw_gb_s = bandwidths_gb_s("all-reduce", count, size_bytes, timing.time_s)
+    yield {"outcome": "done", "figures": {ALL_REDUCE_BUSBW: busbw_gb_s, "wrong_results": int(not timing.correct)}}
+    threading.Event().wait()  # the others may still be reading this process's memory; the parent ends us all
 
 
 def _simulated(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator[Update]:
@@ -58,6 +90,9 @@ def _simulated(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Ite
 
     scenario, gpu = SCENARIOS[orders["simulate"]], int(orders["uuid"].rpartition("-")[2])
     fault = scenario.probe_fault if gpu == scenario.gpus - 1 else None
+    if orders["team"]:
+        yield {"stage": "all-reduce", "outcome": "done", "figures": {ALL_REDUCE_BUSBW: 340}}
+        return
     yield {"stage": "smoke"}
     if fault == "hung":
         threading.Event().wait()

@@ -1,4 +1,4 @@
-"""The work itself. It takes a torch device, so the same code runs on a CPU. Only a worker imports this."""
+"""The work itself. It takes a torch device, so the same code runs on a CPU."""
 
 import statistics
 import time
@@ -49,6 +49,10 @@ def dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
+def dtype_name(device: torch.device) -> str:
+    return str(dtype_for(device)).removeprefix("torch.")
+
+
 def load(device: torch.device, seconds: float) -> Iterator[Figures]:
     """Repeat one GEMM into most of the free memory, and compare each result. Yields the figures so far."""
     dtype = dtype_for(device)
@@ -71,7 +75,7 @@ def load(device: torch.device, seconds: float) -> Iterator[Figures]:
         results = [slots[(done + i) % len(slots)] for i in range(batch)]
         for result in results:
             result.zero_()
-        took_s = _timed_s(device, lambda: [torch.matmul(a, b, out=result) for result in results])  # noqa: B023
+        took_s = timed_s(device, lambda: [torch.matmul(a, b, out=result) for result in results])  # noqa: B023
         differing = [result for result in results if not torch.equal(result, first)]
         # cuBLAS repeats a product bit for bit. rocBLAS may add with atomics, in any order.
         wrong += sum(not (torch.version.hip and _agrees(result, first, size)) for result in differing)
@@ -93,14 +97,16 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _CPU_BYTES
 
 
-def _timed_s(device: torch.device, work: Callable[[], object]) -> float:
+def timed_s(device: torch.device, work: Callable[[], object], repeats: int = 1) -> float:
+    """The mean of `repeats` calls, which a GPU runs back to back."""
     wait: Callable[[], None] = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else (lambda: None)
     wait()
     began_s = time.perf_counter()
-    work()
+    for _ in range(repeats):
+        work()
     wait()
-    return time.perf_counter() - began_s
+    return (time.perf_counter() - began_s) / repeats
 
 
 def _median_s(device: torch.device, work: Callable[[], object], repeats: int) -> float:
-    return statistics.median(_timed_s(device, lambda: [work() for _ in range(repeats)]) for _ in range(7)) / repeats
+    return statistics.median(timed_s(device, work, repeats) for _ in range(7))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+ALL_REDUCE_BUSBW = "all_reduce_busbw_gb_s"
+
 
 @dataclass(frozen=True)
 class Process:
@@ -103,9 +105,21 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class AllReduce:
+    """Among a node's GPUs, after their load."""
+
+    outcome: str
+    """One of "done", "wrong", "error", "hung" and "unavailable"."""
+    gpus: int
+    detail: str | None = None
+    busbw_gb_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Burn:
     started_s: float
     ended_s: float | None = None
     stop_cause: str | None = None
     """Why the watchdog ended it early: "overheating", "memory errors" or "lost telemetry"."""
     stop_subject: str | None = None
+    all_reduce: AllReduce | None = None

@@ -97,6 +97,7 @@ class Criteria:
     min_reference_pct: float = _number(75, 0, 100)
     reference_tflops: float | None = _number(None, 0.001, 1e6)
     reference_memory_gb_s: float | None = _number(None, 0.001, 1e6)
+    reference_all_reduce_gb_s: float | None = _number(None, 0.001, 1e6)
     # In a cooled room, data-centre cards idle at 25 to 40 degrees.
     hot_room_idle_c: float = _number(45, 0, 150)
     stop_temperature_c: float | None = _number(None, 0, 150)
