@@ -1,4 +1,4 @@
-"""The Airflow provider: GpuCheckOperator, @task.gpu_profile, a listener and the GPU tab.
+"""The Airflow provider: GpuCheckOperator, GpuFleetCheck, @task.gpu_profile, a listener and the GPU tab.
 
 Airflow imports this package while it is still importing itself, so the operator loads on first use.
 """
@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpucal_flow.airflow.fleet import GpuFleetCheck
     from gpucal_flow.airflow.operators import GpuCheckOperator
 
-__all__ = ["GpuCheckOperator"]
-_HOMES = {"GpuCheckOperator": "operators"}
+__all__ = ["GpuCheckOperator", "GpuFleetCheck"]
+_HOMES = {"GpuCheckOperator": "operators", "GpuFleetCheck": "fleet"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,25 +10,42 @@ HAS_TAB = VERSION >= (3, 3)
 
 if TYPE_CHECKING or VERSION >= (3, 2):
     from airflow.sdk.configuration import conf
-    from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, TaskDeferred
+    from airflow.sdk.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        TaskDeferred,
+    )
 else:
     from airflow.configuration import conf
-    from airflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException, TaskDeferred
+    from airflow.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        TaskDeferred,
+    )
 
 if TYPE_CHECKING or VERSION >= (3, 0):
-    from airflow.sdk import BaseOperator
+    from airflow.sdk import BaseOperator, BaseSensorOperator, TaskGroup
     from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 else:
     from airflow.decorators.base import DecoratedOperator, task_decorator_factory
     from airflow.models import BaseOperator
+    from airflow.sensors.base import BaseSensorOperator
+    from airflow.utils.task_group import TaskGroup
 
 __all__ = [
     "AirflowException",
     "AirflowFailException",
+    "AirflowSensorTimeout",
     "AirflowSkipException",
     "BaseOperator",
+    "BaseSensorOperator",
     "DecoratedOperator",
     "TaskDeferred",
+    "TaskGroup",
     "task_decorator_factory",
 ]
 
@@ -52,6 +69,24 @@ def subprocess_hook() -> Any:
     else:
         from airflow.hooks.subprocess import SubprocessHook
     return SubprocessHook()
+
+
+def empty_operator(**arguments: Any) -> Any:
+    if TYPE_CHECKING or VERSION >= (3, 0):
+        from airflow.providers.standard.operators.empty import EmptyOperator
+    else:
+        from airflow.operators.empty import EmptyOperator
+    return EmptyOperator(**arguments)
+
+
+def task_states(context: Any, task_ids: list[str]) -> dict[str, str | None]:
+    """Those of other tasks in this task's run."""
+    ti = context["ti"]
+    if VERSION < (3, 0):
+        states = {one.task_id: one.state for one in context["dag_run"].get_task_instances()}
+    else:
+        states = ti.get_task_states(ti.dag_id, task_ids=task_ids, run_ids=[ti.run_id]).get(ti.run_id, {})
+    return {task_id: getattr(state, "value", state) for task_id, state in states.items()}
 
 
 def gauge(name: str, value: float, tags: dict[str, str]) -> None:

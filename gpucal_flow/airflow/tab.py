@@ -30,10 +30,11 @@ class TabApp:
 @functools.cache
 def _page() -> tuple[bytes, bytes]:
     """The frame shares the UI's origin, so the policy lets no script run but ours."""
-    from gpucal_flow.report.page import render_page
+    from gpucal_flow.report.fleet import FLEET_ASSETS
+    from gpucal_flow.report.page import PROFILE_ASSETS, render_page
 
     script = "".join((_STATIC / name).read_text(encoding="utf-8") for name in ("api.js", "tab.js"))
-    page = render_page(None, extra_script=script)
+    page = render_page(None, assets=(*PROFILE_ASSETS, *FLEET_ASSETS), extra_script=script)
     scripts = re.findall(r'<script(?: id="gpucal-script")?>(.*?)</script>', page, re.DOTALL)
     hashes = (base64.b64encode(hashlib.sha256(one.encode()).digest()).decode() for one in scripts)
     allowed = " ".join(f"'sha256-{digest}'" for digest in hashes)

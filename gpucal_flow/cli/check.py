@@ -1,6 +1,5 @@
 """gpucal check: judge this node."""
 
-import re
 from functools import partial
 from pathlib import Path
 
@@ -8,9 +7,12 @@ import click
 
 from gpucal_flow.api.checking import Check
 from gpucal_flow.api.criteria import resolve_criteria
-from gpucal_flow.api.result import Profile, recording_of, report_of
+from gpucal_flow.api.result import recording_of, report_of
+from gpucal_flow.api.screening_id import screening_id
 from gpucal_flow.cli import output
+from gpucal_flow.cli.verdict import exit_code, fail_on_option
 from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.hosts import is_host, short_host
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.sections import burn_table
 from gpucal_flow.stores.files import write_atomically, write_json
@@ -28,8 +30,9 @@ from gpucal_flow.stores.files import write_atomically, write_json
 @click.option("--out-dir", type=click.Path(file_okay=False, path_type=Path), help="Write it to DIR/<short host>.json.")
 @click.option("--html", type=output.FILE, help="Write the report here, as one offline page.")
 @click.option("--host", metavar="NAME", help="This node's name in the result.")
+@click.option("--screening-id", "screening", metavar="ID", help="For `gpucal fleet`.  [default: the run's or job's id]")
 @click.option("--redact", is_flag=True, help="Hash UUIDs and the host's name, for sharing.")
-@click.option("--fail-on", type=click.Choice(["fail", "warn"]), default="fail", help="What exits with 1.")
+@fail_on_option
 @click.option("--exit-zero", is_flag=True, help="Exit with 0 whatever the verdict.")
 @output.json_option
 def check(
@@ -39,6 +42,7 @@ def check(
     out_dir: Path | None,
     html: Path | None,
     host: str | None,
+    screening: str | None,
     redact: bool,
     fail_on: str,
     exit_zero: bool,
@@ -48,7 +52,7 @@ def check(
     """Judge this node's GPUs. Exits with 0 for pass or warn, 1 for fail and 3 for unknown."""
     if wrong := [setting for setting in settings if "=" not in setting]:
         raise GpucalError(f"--set takes NAME=VALUE, not {wrong[0]!r}")
-    if host is not None and not re.fullmatch(r"\w[\w.-]*", host):
+    if host is not None and not is_host(host):
         raise GpucalError(f"--host must be a host's name, not {host!r}")
     options: dict[str, object] = {
         name.strip().replace("-", "_"): value for name, _, value in (setting.partition("=") for setting in settings)
@@ -58,27 +62,19 @@ def check(
     for option, path in {"--out": out, "--out-dir": out_dir and out_dir / "node.json", "--html": html}.items():
         output.require_writable(option, path)
 
-    profile = Check(criteria, Context(task="GPU check"), host=host, hide_names=redact).run(
-        partial(output.say, stderr=True)
-    )
+    context = Context(task="GPU check", screening_id=screening_id(screening))
+    profile = Check(criteria, context, host=host, hide_names=redact).run(partial(output.say, stderr=True))
     recording, document = recording_of(profile), profile.to_dict()
     if as_json:
         output.print_json(document)
     else:
         output.print_summary(report_of(profile))
         output.print_table(burn_table(recording))
-    short_host = (recording.host.name or "unknown").partition(".")[0].lower()
-    for path in filter(None, (out, out_dir and out_dir / f"{short_host}.json")):
+    name = short_host(recording.host.name or "unknown")
+    for path in filter(None, (out, out_dir and out_dir / f"{name}.json")):
         with output.writing(path):
             write_json(path, document)
     if html:
         with output.writing(html):
             write_atomically(html, profile.to_html().encode())
-    return 0 if exit_zero else _exit_code(profile, fail_on)
-
-
-def _exit_code(profile: Profile, fail_on: str) -> int:
-    if profile.status in ("fail", fail_on):
-        return 1
-    # A warning outranks an unknown in the status, but must not let a check that never ran look passed.
-    return 3 if any(finding.status == "unknown" and not finding.optional for finding in profile.findings) else 0
+    return 0 if exit_zero else exit_code(profile.findings, fail_on)

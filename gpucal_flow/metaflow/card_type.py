@@ -1,4 +1,4 @@
-"""Our card type. The build copies this file to where Metaflow looks for extensions.
+"""Our card types. The build copies this file to where Metaflow looks for extensions.
 
 Every flow on the machine imports that copy, and ships it to tasks that may not have gpucal, so it
 imports gpucal only when it draws. It draws only when the decorator could not write the card itself.
@@ -26,4 +26,15 @@ class GpucalCard(MetaflowCard):
         return data.get("user")
 
 
-CARDS = [GpucalCard]
+class GpucalFleetCard(MetaflowCard):
+    type = "gpucal_fleet"
+    ALLOW_USER_COMPONENTS = False
+
+    def render(self, task: Any) -> str:
+        from gpucal_flow.record.fleet import decode_fleet
+        from gpucal_flow.report.fleet import build_fleet_report, fleet_page
+
+        return fleet_page(build_fleet_report(decode_fleet(task["gpu_fleet"].data)))
+
+
+CARDS = [GpucalCard, GpucalFleetCard]

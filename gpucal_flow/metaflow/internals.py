@@ -20,26 +20,29 @@ MOVED = (AttributeError, ImportError, LookupError, StopIteration, TypeError)
 class DirectCard:
     """Writes the card's files itself. The public refresh starts a process each time, at 200 times the cost."""
 
-    def __init__(self, flow: Any) -> None:
+    def __init__(self, flow: Any, card_type: str = CARD_TYPE) -> None:
         from metaflow.datastore import FlowDataStore
         from metaflow.plugins.cards.card_datastore import CardDatastore
 
-        self._decorator = _card_decorator(flow)
+        self._type, self._decorator = card_type, _ours_among(_decorators(flow), card_type)
         self._uuid, self._id = self._decorator._card_uuid, self._decorator.attributes["id"]
         store = self._decorator._flow_datastore
         root = CardDatastore.get_storage_root(store.TYPE)
         cards = FlowDataStore(store.flow_name, None, storage_impl=type(store._storage_impl), ds_root=root)
         self._store = CardDatastore(cards, pathspec=current.pathspec)
-        inspect.signature(self._store.save_card).bind(self._uuid, CARD_TYPE, "", card_id=self._id)
-        inspect.signature(self._store.save_data).bind(self._uuid, CARD_TYPE, {}, card_id=self._id)
+        inspect.signature(self._store.save_card).bind(self._uuid, card_type, "", card_id=self._id)
+        inspect.signature(self._store.save_data).bind(self._uuid, card_type, {}, card_id=self._id)
         # Otherwise a task that succeeds starts two more interpreters, to draw what we have already drawn.
         self._decorator.card_creator = _NoCardProcesses()
 
     def write(self, payload: Document) -> None:
         token = "live" if payload["state"] == "running" else "final"
-        self._store.save_card(self._uuid, CARD_TYPE, render_page(payload, reload_token=token), card_id=self._id)
+        self.write_page(render_page(payload, reload_token=token))
         update = {"reload_token": token, "data": payload, "created_on": time.time()}
-        self._store.save_data(self._uuid, CARD_TYPE, update, card_id=self._id)
+        self._store.save_data(self._uuid, self._type, update, card_id=self._id)
+
+    def write_page(self, page: str) -> None:
+        self._store.save_card(self._uuid, self._type, page, card_id=self._id)
 
     def register(self) -> None:
         """Add the card to the task's metadata, as `card create` does on releases that keep it there."""
@@ -115,5 +118,5 @@ def _card_decorator(flow: Any) -> Any:
     return _ours_among(_decorators(flow))
 
 
-def _ours_among(decorators: Iterable[Any]) -> Any:
-    return next(d for d in decorators if d.name == "card" and d.attributes["type"] == CARD_TYPE)
+def _ours_among(decorators: Iterable[Any], card_type: str = CARD_TYPE) -> Any:
+    return next(d for d in decorators if d.name == "card" and d.attributes["type"] == card_type)

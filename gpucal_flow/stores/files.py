@@ -18,23 +18,28 @@ MAX_BYTES = 128 * 1024 * 1024
 BASE64_START = "eyJmb3JtYXQi"  # {"format"
 _GZIP_MAGIC = b"\x1f\x8b"
 _IN_A_PAGE = re.compile(r'<script id="gpucal-data" type="application/json">([^<]*)</script>')
+# A series' values as we write them. They are nine tenths of a burn's result, and cost far less to match than to parse.
+_SERIES = re.compile(rb'"series":\{(?:"\w+":\{(?:"\w+":(?:\[[-+.,0-9enul]*\]|[-+.0-9e]+)[,}])+,?)+\}')
 
 
-def read_document(path: Path) -> object:
+def read_document(path: Path, *, with_series: bool = True) -> object:
+    """`with_series=False` allows a profile's history to be left out, for speed."""
     try:
         with path.open("rb") as file:
-            return parse_stream(file)
+            return parse_stream(file, with_series=with_series)
     except OSError as error:
         raise GpucalError(f"cannot read it: {error.strerror or error}") from None
 
 
-def parse_stream(file: BinaryIO) -> object:
+def parse_stream(file: BinaryIO, *, with_series: bool = True) -> object:
     data = _bounded(file)
     if data.startswith(_GZIP_MAGIC):
         try:
             data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
         except (OSError, EOFError, zlib.error):
             raise GpucalError("the gzip data is cut short or damaged") from None
+    if not with_series:
+        data = _SERIES.sub(b'"series":{}', data)
     try:
         return parse_text(data.decode(json.detect_encoding(data)))  # PowerShell's ">" writes UTF-16
     except UnicodeDecodeError:

@@ -50,6 +50,17 @@ async function profileOf(instance, tryNumber) {
   return (await xcomOf(instance, "gpu_profile")) ?? stored ?? (await returned());
 }
 
+function isRollUp(instance) {
+  return instance.operator === "GpuFleetRollUp";
+}
+
+// A cleared task keeps its XCom until it starts again, so only an ended one is asked.
+async function fleetOf(instance) {
+  if (!["success", "failed"].includes(instance.state)) return null;
+  const entry = await get(`/${segment(instance.task_id)}/xcomEntries/gpu_fleet_view`, { map_index: instance.map_index });
+  return entry?.value?.format === FLEET_FORMAT ? entry.value : null;
+}
+
 function isRunning(instance) {
   return instance.state === "running";
 }

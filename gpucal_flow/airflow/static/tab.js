@@ -1,4 +1,4 @@
-// The GPU tab: one task's report, or a list of a run's profiled tasks.
+// The GPU tab: one task's report, a fleet's, or a list of a run's profiled tasks.
 
 const POLL_MS = 3000;
 const PARALLEL_REQUESTS = 4;
@@ -37,6 +37,7 @@ async function fetchTask() {
   const index = /^\d+$/.test(place.map) ? `/${place.map}` : "";
   const instance = await get(`/${segment(place.task)}${index}`);
   if (!instance) return fetchList();  // a mapped task as a whole
+  if (isRollUp(instance)) return fetchFleet(instance);
   const tryNumber = tab.chosenTry ?? instance.try_number;
   const profile = await settledProfileOf(instance, tryNumber);
   return () => {
@@ -52,11 +53,27 @@ async function fetchTask() {
   };
 }
 
+async function fetchFleet(instance) {
+  const fleet = await settledProfileOf(instance, instance.try_number);
+  return () => {
+    if (fleet) {
+      showOnce(instance.end_date, () => {
+        showFleet(fleet);
+        bar.replaceChildren(downloadButton(() => download(null, fleet)));
+      });
+    } else {
+      bar.replaceChildren();
+      showMessage("There is no fleet report yet.", html("p", {}, "It appears here once the checks have been rolled up."));
+    }
+  };
+}
+
 // A try that has ended cannot change, so it is fetched once.
 async function settledProfileOf(instance, tryNumber) {
-  if (isRunning(instance) && tryNumber === instance.try_number) return profileOf(instance, tryNumber);
+  const fetchIt = isRollUp(instance) ? fleetOf : profileOf;
+  if (isRunning(instance) && tryNumber === instance.try_number) return fetchIt(instance, tryNumber);
   const key = JSON.stringify([instance.task_id, instance.map_index, tryNumber, instance.state, instance.end_date]);
-  if (!tab.settled.has(key)) tab.settled.set(key, await profileOf(instance, tryNumber));
+  if (!tab.settled.has(key)) tab.settled.set(key, await fetchIt(instance, tryNumber));
   return tab.settled.get(key);
 }
 
@@ -72,21 +89,27 @@ function showBar(instance, tryNumber, profile) {
     timeline.zoom = null;
     poll();
   });
-  const download = html("button", {}, "Download report");
-  download.addEventListener("click", downloadReport);
+  const save = downloadButton(() => download({ ...page.profile, state: stateOf(page.profile) }));
   bar.replaceChildren();
-  fill(bar, {}, [instance.try_number > 1 && tries, profile && download]);
+  fill(bar, {}, [instance.try_number > 1 && tries, profile && save]);
 }
 
-function downloadReport() {
+function downloadButton(onClick) {
+  const button = html("button", {}, "Download report");
+  button.addEventListener("click", onClick);
+  return button;
+}
+
+function download(profile, fleet = null) {
   const copy = document.implementation.createHTMLDocument("GPU profile");
-  const data = JSON.stringify({ ...page.profile, state: stateOf(page.profile) }).replaceAll("<", "\\u003c");
+  const data = (id, value) => html("script", { id, type: "application/json" }, JSON.stringify(value).replaceAll("<", "\\u003c"));
   copy.head.prepend(html("meta", { charset: "utf-8" }), html("meta", { name: "viewport", content: "width=device-width" }));
   copy.head.append(document.getElementById("gpucal-style").cloneNode(true));
-  copy.body.append(
+  fill(copy.body, {}, [
     html("main", { id: "gpucal" }),
-    html("script", { id: "gpucal-data", type: "application/json" }, data),
-    document.getElementById("gpucal-script").cloneNode(true));
+    data("gpucal-data", profile),
+    fleet && data("gpucal-fleet", fleet),
+    document.getElementById("gpucal-script").cloneNode(true)]);
   const url = URL.createObjectURL(new Blob([`<!doctype html>${copy.documentElement.outerHTML}`], { type: "text/html" }));
   html("a", { href: url, download: `${place.task}-gpu.html` }).click();
   setTimeout(() => URL.revokeObjectURL(url), 10000);
@@ -98,7 +121,7 @@ async function fetchList() {
   const pushed = await getAll(`/${place.task ? segment(place.task) : "~"}/xcomEntries`, "xcom_entries", { xcom_key: "gpu_profile" });
   const withXcom = new Set(pushed.map((entry) => entry.task_id));
   const waiting = instances.filter((instance) => instance.try_number > 0 && (
-    instance.state !== "success" || withXcom.has(instance.task_id) || MAY_RETURN_A_PROFILE.test(instance.operator)));
+    instance.state !== "success" || isRollUp(instance) || withXcom.has(instance.task_id) || MAY_RETURN_A_PROFILE.test(instance.operator)));
   const found = [];
   await Promise.all(Array.from({ length: PARALLEL_REQUESTS }, async () => {
     for (let instance; (instance = waiting.shift());) {
@@ -126,7 +149,7 @@ function rowOf({ instance, profile }) {
     event.preventDefault();  // the frame's sandbox ignores target="_top", but it lets us click a link of the UI's
     Object.assign(parent.document.createElement("a"), { href: link.href }).click();
   });
-  const state = stateFor(profile, instance, instance.try_number) ?? profile.state;
+  const state = stateFor(profile, instance, instance.try_number) ?? profile.state ?? "finished";
   return [
     link,
     STATE_WORDS.get(state) ?? "",
@@ -144,7 +167,7 @@ async function poll() {
     if (turn === tab.turn) draw?.();
   } catch (error) {
     // A report that is already drawn outlasts a stumble of the API.
-    if (!tab.shown || !page.profile) showMessage("The GPU profile could not be shown.", html("p", {}, error.message));
+    if (!root.querySelector("header")) showMessage("The GPU profile could not be shown.", html("p", {}, error.message));
   }
   if (turn === tab.turn) tab.timer = setTimeout(poll, POLL_MS);
 }

@@ -1,0 +1,83 @@
+// Lays a fleet's report out. It needs only dom.js, and shares Airflow's tab with the profile's script.
+
+const FLEET_FORMAT = "gpucal.fleet-view";
+const TROUBLES_SHOWN = 6;
+// A node this much worse than the median gets the strongest shade. Healthy ones spread by 5%.
+const FULL_SHADE_PCT = 25;
+
+function showFleet({ report }) {
+  const later = report.troubles.slice(TROUBLES_SHOWN);
+  const folded = (title, content) => html("details", {}, html("summary", {}, title), content);
+  const root = document.getElementById("gpucal");
+  root.replaceChildren();
+  fill(root, {}, [
+    html("header", {}, html("h1", {}, report.title), html("span", { class: "facts" }, report.facts.join(" \u00b7 "))),
+    report.simulated && html("p", { class: "simulated" }, report.simulated),
+    html("section", { class: `answer ${statusClass(report.status)}` },
+      html("h2", {}, sign(report.status), html("span", {}, report.headline)),
+      report.exclude && html("pre", { class: "exclude", title: "For srun --exclude" }, report.exclude),
+      html("dl", { class: "tiles" }, report.tiles.map((tile) => html("div", {},
+        html("dt", {}, tile.label), html("dd", {}, tile.value), html("dd", { class: "muted" }, tile.note)))),
+      report.troubles.slice(0, TROUBLES_SHOWN).map(troubleOf),
+      later.length > 0 && folded(`${later.length} more`, later.map(troubleOf))),
+    report.cells.length > 0 && heatMap(report),
+    report.tables.map((one) => folded(one.title, table(one.columns, one.rows))),
+  ]);
+  document.title = report.title;
+}
+
+function troubleOf({ nodes, note }) {
+  return html("div", { class: "note" }, sign(note.status), html("div", {},
+    nodes && html("code", { class: "nodes" }, nodes),
+    html("b", {}, note.title),
+    note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
+    " ", note.message,
+    note.action && html("div", { class: "action" }, note.action)));
+}
+
+function heatMap({ cells, layers }) {
+  const size = cells.length <= 48 ? "few" : cells.length <= 2000 ? "many" : "most";
+  const grid = html("div", { class: `node-map ${size}` });
+  const reading = html("p", { class: "reading muted" }, "Point at a node.");
+  const legend = html("span", { class: "muted" });
+  const choice = html("select", { "aria-label": "Colour by" },
+    ["Status", ...layers.map((layer) => layer.title)].map((title) => html("option", {}, title)));
+  const chosen = () => layers[choice.selectedIndex - 1];
+
+  const paint = () => {
+    const layer = chosen();
+    legend.textContent = layer
+      ? "each node's worst GPU; stronger is further behind its model's median; blank is no figure"
+      : "one cell a node, in order of name";
+    grid.replaceChildren();
+    cells.forEach((cell, index) => grid.append(cellOf(cell, index, layer, size === "few")));
+  };
+  choice.addEventListener("change", paint);
+  grid.addEventListener("pointerover", ({ target }) => {
+    const { index } = target.dataset;
+    if (index === undefined) return;
+    const [cell, layer] = [cells[index], chosen()];
+    const value = layer?.values[index] ?? null;
+    reading.replaceChildren(sign(cell.status), " ", html("b", {}, cell.name), " ",
+      value === null ? "" : `${value.toLocaleString("en-US", { maximumSignificantDigits: 4 })} ${layer.unit}. `, cell.about);
+  });
+  paint();
+  return html("figure", { class: "fleet" },
+    html("figcaption", {}, html("b", {}, "Nodes"), layers.length > 0 && choice, legend), reading, grid);
+}
+
+function cellOf(cell, index, layer, isNamed) {
+  const status = statusClass(cell.status);
+  const worse = layer?.worse_pct[index] ?? null;
+  const kind = !layer ? status : worse === null ? "blank" : "shaded";
+  const element = html("span", { class: kind, "data-index": index },
+    !layer && (isNamed || status !== "pass") && STATUS_SIGNS.get(status), isNamed && ` ${cell.name}`);
+  if (worse !== null) element.style.setProperty("--shade", `${8 + 72 * Math.min(Math.max(worse / FULL_SHADE_PCT, 0), 1)}%`);
+  return element;
+}
+
+{
+  // A page downloaded from Airflow's tab also has the profile's script, which must find no data of its own.
+  const data = JSON.parse((document.getElementById("gpucal-fleet") ?? document.getElementById("gpucal-data")).textContent);
+  if (data?.format === FLEET_FORMAT) showFleet(data);
+}

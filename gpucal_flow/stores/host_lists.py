@@ -1,0 +1,85 @@
+"""The nodes that are expected: a Slurm node list, or a host file as people and schedulers write one."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.hosts import MAX_HOSTS, expand, is_address
+
+# MAX_HOSTS lines, each with a long name and a comment.
+_MAX_BYTES = 16 * 2**20
+_MEANT_AS_A_FILE = re.compile(r"[/\\]|\.(txt|csv|tsv|lst|list|ini|ya?ml)$|^(host|node|machine)(s|_?file|_?list)$", re.I)
+_HEADING = re.compile(r"(short[ _]?)?((host|node|machine)[ _]?(name|list)?s?|name)", re.I)
+_COMMENT = re.compile(r"#.*|^\s*(;\s*[^;\s].*|\[[^]]*\]\s*|-{3,}.*|\w+:\s*)$")  # and INI's and YAML's headings
+_WORD = re.compile(r"(?:\[[^][]*\]|[^\s,;|])+")
+_CELL_BREAK = re.compile(r"[\t,;|](?![^][]*\])")
+# A login before the name, and a port or a slot count after it.
+_TRIMMINGS = re.compile(r"^[\w.-]+@|:[0-9]*$")
+
+
+def read_expected(given: str) -> list[str]:
+    """Short names, each once. `given` is a file's path if there is such a file."""
+    is_file = os.path.exists(given) or _MEANT_AS_A_FILE.search(given)  # noqa: PTH110 - Path.exists raises on a long list
+    try:
+        return parse_hosts(_read(Path(given))) if is_file else _hosts(iter([("", _WORD.findall(given))]))
+    except GpucalError as error:
+        raise GpucalError(f"{given}: {error}" if is_file else str(error)) from None
+
+
+def parse_hosts(text: str) -> list[str]:
+    return _hosts(_entries([_COMMENT.sub("", re.sub("[\"']", "", line)) for line in text.splitlines()]))
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise GpucalError(f"cannot read it: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise GpucalError(f"it is larger than {_MAX_BYTES // 2**20} MiB, far more than any list of hosts")
+    return data.decode(json.detect_encoding(data), "replace")  # a comment may be in any code page
+
+
+def _entries(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """(where, the words there that name hosts). Under a heading such as NODELIST, only that column does."""
+    split, column, first = _words, None, 0
+    for number, line in enumerate(lines[:20], 1):
+        how = _cells if _CELL_BREAK.search(line) or _HEADING.fullmatch(line.strip()) else _words
+        headings = [place for place, cell in enumerate(how(line)) if _HEADING.fullmatch(cell)]
+        # "GPU nodes" is a title. Of the tables that spaces separate, sinfo's and kubectl's have capitals.
+        if headings and (how is _cells or line.isupper()):
+            split, first = how, number
+            column = min(headings, key=lambda place: how(line)[place].lower() == "nodes")  # which sinfo counts
+    for number, line in enumerate(lines[first:], first + 1):
+        words = _WORD.findall(line if column is None else "".join(split(line)[column : column + 1]))
+        # Not hosts: slots=8, a count, a bullet, and the address before a name in /etc/hosts.
+        words = [_TRIMMINGS.sub("", word) for word in words if "=" not in word and word.strip("0123456789-*")]
+        yield f"line {number}: ", [word for word in words if not is_address(word)] or words
+
+
+def _words(line: str) -> list[str]:
+    return line.split()
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in _CELL_BREAK.split(line)]
+
+
+def _hosts(entries: Iterator[tuple[str, list[str]]]) -> list[str]:
+    hosts: list[str] = []
+    for where, words in entries:
+        for word in words:
+            try:
+                hosts += expand(word)
+            except GpucalError as error:
+                raise GpucalError(f"{where}{error}") from None
+            if len(hosts) > 16 * MAX_HOSTS:  # PBS repeats a host for each of its slots
+                raise GpucalError(f"it names more than {MAX_HOSTS:,} hosts")
+    unique = list(dict.fromkeys(hosts))
+    if not 0 < len(unique) <= MAX_HOSTS:
+        raise GpucalError(f"it names more than {MAX_HOSTS:,} hosts" if unique else "it names no host")
+    return unique
