@@ -68,7 +68,7 @@ def test_what_is_no_number_is_none(cell):
         pytest.param(b"a,b\n" * 30_000, "larger than the limit", id="size"),
         pytest.param(gzip.compress(b"a,b\n" * 99)[:-9], "cut short", id="gzip"),
         pytest.param(b"PK\x03\x04 and so on", "save the table as CSV", id="workbook"),
-        pytest.param(bytes(range(255, 0, -1)), "not text", id="binary"),
+        pytest.param(b"\x7fELF" + bytes(range(256)), "not text", id="binary"),
     ],
 )
 def test_what_cannot_be_read_says_why(data, cause):
