@@ -10,13 +10,15 @@ CONTEXT_GIB = 1.0
 FRAGMENTATION = 0.10
 # For what a short run or an estimate does not see: a longer batch, an evaluation, a checkpoint.
 MARGIN = 0.10
+# A share alone leaves a small job too little: published peaks of small models are up to 2.7 GiB over our estimates.
+_FIXED_MARGIN_GIB = 0.5
 # A card filled beyond this has no room for a second process or a wrong guess.
 _TIGHT_SHARE = 0.9
 
 
 def required_gib(allocated_gib: float) -> float:
     """What to provision for each GPU."""
-    return allocated_gib * (1 + FRAGMENTATION + MARGIN) + CONTEXT_GIB
+    return allocated_gib * (1 + FRAGMENTATION + MARGIN) + CONTEXT_GIB + _FIXED_MARGIN_GIB
 
 
 def fit(required_gib: float, memory_mib: float) -> Fit:

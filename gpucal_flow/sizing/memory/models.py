@@ -1,0 +1,124 @@
+"""What MODEL may be: a config.json, its folder, a Hugging Face id or a parameter count."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpucal_flow.record.errors import GpucalError, describe, needs_extra
+from gpucal_flow.sizing.memory.architecture import Architecture
+from gpucal_flow.sizing.memory.families import architecture_of
+
+# A classifier's config that names 20,000 labels is under half of this.
+MAX_CONFIG_BYTES = 8 * 2**20
+_CONFIG = "config.json"
+_COUNT = re.compile(r"([-+]?\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
+_SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_FEWEST_PARAMETERS, _MOST_PARAMETERS = 1e6, 1e13
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".json", ".safetensors", ".gguf", ".bin", ".pt", ".yaml")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    architecture: Architecture
+    notes: list[str]
+    is_rough: bool = False
+
+
+def find_model(model: str | float | os.PathLike[str] | Mapping[str, Any]) -> Model:
+    if isinstance(model, Mapping):
+        return Model(str(model.get("_name_or_path") or model.get("model_type")), *architecture_of(model))
+    name = str(model)
+    if not name.strip():
+        raise GpucalError("the model's name is empty: give a config.json, a folder, a Hugging Face id or a size")
+    try:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        if not path.exists() and (count := _COUNT.fullmatch(name.strip())):
+            return _of_size(name, float(count[1].replace("_", "")) * _SCALES[count[2].lower()])
+        if not path.exists() and not isinstance(model, os.PathLike) and _is_hub_id(name):
+            path = _download(name)
+        return Model(name, *architecture_of(_read_config(path)))
+    except GpucalError as error:
+        raise type(error)(f"{name}: {error}") from None
+    except OSError as error:
+        raise GpucalError(f"{name}: cannot read it: {error.strerror or error}") from None
+    except ValueError as error:  # a NUL in the name
+        raise GpucalError(f"{name!r}: {error}") from None
+
+
+def _is_hub_id(name: str) -> bool:
+    """A mistyped path must not be sent to the hub."""
+    in_a_folder = "/" in name and Path(name).parent.is_dir()
+    return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES) and not in_a_folder
+
+
+def _download(repository: str) -> Path:
+    with needs_extra("hub", package="huggingface_hub", purpose="it is not a file here, and a Hugging Face id"):
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
+    try:
+        return Path(hf_hub_download(repository, _CONFIG))
+    except GatedRepoError:
+        problem = "the model is gated: accept its licence on Hugging Face, and set HF_TOKEN"
+    except RepositoryNotFoundError:
+        problem = "no such file here, and no such model on Hugging Face (a private one needs HF_TOKEN)"
+    except Exception as error:  # noqa: BLE001 (each release of the client has another HTTP library)
+        absent = isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError)
+        unreachable = f"no such file here, and Hugging Face cannot be reached ({describe(error)})"
+        problem = f"it has no {_CONFIG} on Hugging Face" if absent else unreachable
+    raise GpucalError(problem)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        if not (path / _CONFIG).exists():
+            raise GpucalError(f"the folder has no {_CONFIG}")
+        path /= _CONFIG
+    with path.open("rb") as file:
+        data = file.read(MAX_CONFIG_BYTES + 1)
+    if len(data) > MAX_CONFIG_BYTES:
+        raise GpucalError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB, so it is not a {_CONFIG}")
+    if not data.strip():
+        raise GpucalError("it is empty")
+    try:
+        config = json.loads(data)  # given bytes, it recognises UTF-16 and a byte-order mark
+    except json.JSONDecodeError as error:
+        raise GpucalError(f"it is not valid JSON (line {error.lineno}, column {error.colno})") from None
+    except UnicodeDecodeError:
+        raise GpucalError(f"it is not UTF-8 or UTF-16 text, so it is not a {_CONFIG}") from None
+    except (RecursionError, ValueError):
+        raise GpucalError("it is nested too deeply, or holds a huge number") from None
+    if not isinstance(config, dict):
+        raise GpucalError(f"it is not a JSON object, so it is not a {_CONFIG}")
+    return config
+
+
+def _of_size(name: str, parameters: float) -> Model:
+    """A model of Llama 3's proportions: 128 units of width for each layer, and about 13 x width² in a layer."""
+    if not _FEWEST_PARAMETERS <= parameters <= _MOST_PARAMETERS:
+        raise GpucalError("a parameter count must be from 1M to 10T, such as 350M or 7B")
+    heads = max(1, round((parameters / 15 / 128**2) ** (1 / 3)))
+    width = 128 * heads
+    shape = Architecture(
+        family="generic",
+        width=width,
+        layers=heads,
+        heads=heads,
+        kv_heads=min(heads, 8),
+        head_width=128,
+        mlp_width=0,
+        vocabulary=min(128_256, int(parameters / 4 / width)),
+        tied=parameters < 5e9,
+    )
+    shape = replace(shape, mlp_width=int(parameters - shape.parameters) // (3 * width * shape.layers))
+    shape = replace(shape, other_parameters=int(parameters) - shape.parameters)
+    note = (
+        f"Rough: a size alone does not give the shape. This assumes {shape.layers} Llama-like layers, {width:,} wide, "
+        f"and a vocabulary of {shape.vocabulary:,}. Give the config.json for a close estimate."
+    )
+    return Model(name, shape, [note], is_rough=True)

@@ -1,0 +1,164 @@
+"""An estimate by tracing, from the caller's side. The work is done in a process that can be ended."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gpucal_flow.record.arguments import as_number
+from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe
+from gpucal_flow.record.gpu_specs import GpuSpec
+from gpucal_flow.sizing.memory.cards import card
+from gpucal_flow.sizing.memory.choices import PRECISIONS, choose
+from gpucal_flow.sizing.memory.estimate import Estimate, in_gib
+
+# Ten times what a model of 8B parameters takes.
+TIMEOUT_S = 300
+_OPTIMIZERS = ("adamw", "adamw-foreach", "sgd", "sgd-momentum")
+_OPTIONS = ("method", "precision", "optimizer", "loss", "timeout_s")
+# The alarm ends a trace whose caller was killed. _exit does not wait for threads that the model's code began.
+_BOOT = """
+import json, os, signal, sys
+getattr(signal, "alarm", int)(int(sys.argv[3]))
+sys.path[:] = json.loads(sys.argv[4])
+from gpucal_flow.sizing.memory.trace_worker import main
+main()
+os._exit(0)
+"""
+
+
+@dataclass(frozen=True)
+class Orders:
+    build: Callable[..., Any]
+    example_input: Any
+    trains: bool
+    precision: str | None
+    optimizer: str | Callable[..., Any]
+    loss: Callable[..., Any] | None
+
+
+def by_tracing(
+    build: Callable[..., Any], example_input: object, options: Mapping[str, Any], specs: Sequence[GpuSpec]
+) -> Estimate:
+    given = {name: value for name, value in options.items() if value is not None}
+    orders = _orders(build, example_input, given)
+    timeout_s = as_number("timeout_s", given.get("timeout_s", TIMEOUT_S), 0.1, 86_400)
+    answer = _run(orders, timeout_s)
+    memory = in_gib(answer["parts"])
+    method = "full" if orders.trains else "inference"
+    settings = {"method": method, "precision": answer["precision"]}
+    notes = []
+    if orders.trains:
+        settings["optimizer"] = orders.optimizer if isinstance(orders.optimizer, str) else "yours"
+        if "optimizer" not in given:
+            notes.append("adamw is the fused kernel. For torch.optim.AdamW without fused=True, choose adamw-foreach.")
+        if not (orders.loss or answer["has_loss"]):
+            notes.append("The output's mean stood in for the loss. If the output is large, pass loss=.")
+    return Estimate(
+        evidence="trace",
+        **memory,
+        **{key: answer[key] for key in ("model", "peak_at", "precision", "parameters", "trainable_parameters")},
+        phases={method: memory["allocated_gib"]},
+        settings=settings,
+        defaults=[name for name in settings if name not in given],
+        notes=notes,
+        cards=[card(spec, memory["required_gib"], answer["precision"]) for spec in specs],
+    )
+
+
+def _orders(build: Callable[..., Any], example_input: object, given: Mapping[str, Any]) -> Orders:
+    if example_input is None:
+        raise GpucalError("example_input is missing: a trace needs one batch, as a tensor, a tuple or a dict")
+    for name in given:
+        if name not in _OPTIONS:
+            raise GpucalError(f"{name} is not an option of a trace, which takes only {', '.join(_OPTIONS)}")
+    if not callable(given.get("loss", len)):
+        raise GpucalError(f"in a trace, loss must be a function of the model's output, not {given['loss']!r}")
+    optimizer = given.get("optimizer", "adamw")
+    return Orders(
+        build,
+        example_input,
+        trains=choose("method", given.get("method", "full"), ("full", "inference")) == "full",
+        precision=choose("precision", given["precision"], PRECISIONS) if "precision" in given else None,
+        optimizer=optimizer if callable(optimizer) else choose("optimizer", optimizer, _OPTIMIZERS),
+        loss=given.get("loss"),
+    )
+
+
+def _run(orders: Orders, timeout_s: float) -> dict[str, Any]:
+    if "torch" not in sys.modules and find_spec("torch") is None:
+        raise MissingExtraError("a trace needs torch: pip install 'gpucal-flow[torch]'")
+    search_path = [*map(str, sys.path), str(Path(__file__).absolute().parents[3])]
+    # It takes no GPU's memory, and the watch of a profiled step must not count its steps.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GPUCAL_")}
+    with tempfile.TemporaryDirectory(prefix="gpucal-trace-") as folder:
+        orders_path, answer_path = Path(folder, "orders"), Path(folder, "answer")
+        orders_path.write_bytes(_pickled(orders))
+        arguments = [str(orders_path), str(answer_path), str(int(timeout_s) + 5), json.dumps(search_path)]
+        output = None if os.environ.get("GPUCAL_DEBUG") else subprocess.DEVNULL
+        try:
+            status = subprocess.run(
+                [sys.executable, "-c", _BOOT, *arguments],
+                env=environment | {"CUDA_VISIBLE_DEVICES": ""},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=output,
+                timeout=timeout_s,
+                check=False,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise GpucalError(f"the trace did not end within {timeout_s:g} s: raise timeout_s") from None
+        if not answer_path.exists():
+            raise GpucalError(f"the trace's process ended with status {status}; GPUCAL_DEBUG=1 shows its errors")
+        answer: dict[str, Any] = json.loads(answer_path.read_text())
+    if "error" in answer:
+        raise GpucalError(answer["error"])
+    return answer
+
+
+def _pickled(orders: Orders) -> bytes:
+    """Functions travel as code, so they may be lambdas or live in a notebook. Tensors travel as shapes."""
+    try:
+        import cloudpickle
+    except ModuleNotFoundError:
+        raise MissingExtraError("a trace needs cloudpickle: pip install cloudpickle") from None
+    torch = sys.modules.get("torch")
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if torch and type(value) is torch.Tensor:
+                return _empty, (tuple(value.shape), str(value.dtype), value.requires_grad)
+            return super().reducer_override(value)
+
+    # A module that was loaded from its file, as pytest and Airflow load them, cannot be imported by name.
+    homes = {getattr(code, "__module__", None) or "" for code in (orders.build, orders.loss, orders.optimizer)}
+    homes -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    strays = [sys.modules[name] for name in homes if _is_stray(name)]
+    stream = io.BytesIO()
+    try:
+        for module in strays:
+            cloudpickle.register_pickle_by_value(module)
+        Pickler(stream).dump(orders)
+    except Exception as error:  # noqa: BLE001 (any object may refuse, in its own way)
+        raise GpucalError(f"build or example_input cannot be sent to another process: {describe(error)}") from None
+    finally:
+        for module in strays:
+            cloudpickle.unregister_pickle_by_value(module)
+    return stream.getvalue()
+
+
+def _is_stray(name: str) -> bool:
+    return hasattr(sys.modules.get(name), "__file__") and PathFinder.find_spec(name.partition(".")[0]) is None
+
+
+def _empty(shape: tuple[int, ...], dtype: str, requires_grad: bool) -> object:
+    torch = sys.modules["torch"]
+    return torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), requires_grad=requires_grad)
