@@ -16,7 +16,12 @@ from gpucal_flow.sizing.offers import PROVIDERS, Offer, least_of, shipped_offers
 from gpucal_flow.sizing.ranking import Constraints
 
 # Vast bills for the disk, and gpuhunt prices a host's whole disk unless it is told a size.
-VAST_DISK_GB = 100
+_VAST_DISK_GB = 100
+# Without the working directory on the path, where a user's csv.py would stand in for the real one.
+_BOOT = (
+    "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[1:2]; "
+    "from gpucal_flow.sizing.live_worker import main; main(sys.argv[2])"
+)
 
 
 def live_offers(need: Need, constraints: Constraints, timeout_s: float) -> tuple[list[Offer], list[str]]:
@@ -32,7 +37,7 @@ def live_offers(need: Need, constraints: Constraints, timeout_s: float) -> tuple
         "vast_classes": _vast_classes(need, constraints),
         "vast_filter": {
             "min_gpu_count": need.gpus,
-            "min_disk_size": VAST_DISK_GB,
+            "min_disk_size": _VAST_DISK_GB,
             "min_cpu": constraints.min_cpus,
             "min_memory": constraints.min_ram_gib,
         },
@@ -52,8 +57,7 @@ def live_offers(need: Need, constraints: Constraints, timeout_s: float) -> tuple
 
 def _ask(request: dict[str, Any], timeout_s: float) -> tuple[dict[str, dict[str, Any]], str]:
     """The answers that came in time, and why there are no others."""
-    # By path: with -m, the current folder comes first, and a csv.py there would stand in for the real one.
-    command = [sys.executable, str(Path(__file__).with_name("live_worker.py")), json.dumps(request)]
+    command = [sys.executable, "-c", _BOOT, str(Path(__file__).absolute().parents[2]), json.dumps(request)]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s, check=False)
         output, silence = done.stdout, f"gpuhunt ended with code {done.returncode}"

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -31,24 +30,29 @@ class _VerifiedHosts(vastai.VastAIProvider):
     @staticmethod
     def satisfies_filters(offer: dict[str, Any], filters: Mapping[str, Any]) -> bool:
         is_verified = offer.get("verification", "verified") == "verified"
-        return is_verified and bool(vastai.VastAIProvider.satisfies_filters(offer, filters))
+        return is_verified and vastai.VastAIProvider.satisfies_filters(offer, filters)
 
 
-def main(request: dict[str, Any]) -> None:
+def main(request_json: str) -> None:
+    request = json.loads(request_json)
     logging.disable()
     socket.setdefaulttimeout(request["silence_s"])
     vastai.bundles_url = request["vast_url"]
-    if "vast" in request["providers"]:
-        threading.Thread(target=_answer, args=("vast", partial(_vast, request))).start()
-    if not (listed := [provider for provider in request["providers"] if provider != "vast"]):
-        return
+    with ThreadPoolExecutor() as pool:
+        if "vast" in request["providers"]:
+            pool.submit(_answer, "vast", partial(_vast, request))
+        if listed := [provider for provider in request["providers"] if provider != "vast"]:
+            _answer_from_lists(listed)
+
+
+def _answer_from_lists(providers: list[str]) -> None:
     catalog, failure = gpuhunt.Catalog(balance_resources=False, auto_reload=False), None
     if "GPUHUNT_CATALOG_DIR" not in os.environ:
         try:
             catalog.load()
         except gpuhunt.GPUHuntError as error:
             failure = error.__cause__ or error
-    for provider in listed:
+    for provider in providers:
         _answer(provider, partial(_from_catalog, catalog, _THEIR_NAMES.get(provider, provider), failure))
 
 
@@ -83,7 +87,3 @@ def _answer(provider: str, fetch: Callable[[], list[gpuhunt.CatalogItem]]) -> No
         answer["error"] = " ".join(str(error).split())[:120] or type(error).__name__
     with _PRINTING:
         print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

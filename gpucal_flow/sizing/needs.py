@@ -7,11 +7,12 @@ from gpucal_flow.record.arguments import as_count, as_number
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Recording
+from gpucal_flow.record.training import Training
 from gpucal_flow.record.wording import counted
 from gpucal_flow.sizing.advice import advise, with_host_margin
 from gpucal_flow.sizing.headroom import CONTEXT_GIB
 from gpucal_flow.sizing.scaling import Pace
-from gpucal_flow.sizing.usage import DOUBTS, Usage, usage_of
+from gpucal_flow.sizing.usage import DOUBTS, Doubt, Usage, usage_of
 
 ESTIMATE_FORMAT, _ESTIMATE_VERSION = "gpucal.estimate", 1
 MOST_GIB = 1e6
@@ -54,32 +55,30 @@ def from_profile(recording: Recording, findings: Sequence[Finding], weaker: Need
     """A measurement overrides what is `weaker`. One that is in doubt can only raise it."""
     if recording.criteria.level:
         raise GpucalError("a health check says nothing of a job's needs: give the profile of a run")
-    usage = usage_of(recording, findings)
-    safe_gib = usage.safe_gib
-    if not (
-        safe_gib and usage.peak_gib is not None and (usage.working or usage.peak_gib >= CONTEXT_GIB or usage.doubt)
-    ):
+    usage, advice = usage_of(recording, findings), advise(recording, findings)
+    if not (usage.safe_gib and _shows_a_job(usage)):
         if weaker is None:
             raise GpucalError("this profile shows no use of GPU memory: give an estimate or --vram-gib")
-        return replace(weaker, notes=(*weaker.notes, "The profile shows no use of GPU memory, and was left out."))
-    advice = advise(recording, findings)
-    training = recording.training
+        return replace(weaker, notes=("The profile shows no use of GPU memory, and was left out.",))
+    estimate = None if weaker and weaker.evidence == "given" else weaker
+    training = recording.training or Training()
+    kept = advice if usage.doubt else None
     need = Need(
-        required_gib=safe_gib,
+        required_gib=usage.safe_gib,
         evidence="measured",
         gpus=int((advice and advice.gpus.suggested) or 1),
-        bf16=usage.needs_bf16,
-        cpus=usage.cpu_cores and with_host_margin(usage.cpu_cores),
-        ram_gib=(advice and usage.doubt and advice.ram_gib.suggested)
-        or (usage.ram_gib and with_host_margin(usage.ram_gib)),
-        timing=Timing(usage.pace, training.mean_s, training.count)
-        if usage.pace and training and training.mean_s
-        else None,
+        bf16=estimate.bf16 if estimate and not training.set_up.precision else usage.needs_bf16,
+        cpus=(kept and kept.cpus.suggested) or (usage.cpu_cores and with_host_margin(usage.cpu_cores)),
+        ram_gib=(kept and kept.ram_gib.suggested) or (usage.ram_gib and with_host_margin(usage.ram_gib)),
+        timing=Timing(usage.pace, training.mean_s, training.count) if usage.pace and training.mean_s else None,
         simulated=recording.simulated,
     )
-    if weaker and weaker.evidence != "given" and not (training and training.set_up.precision):
-        need = replace(need, bf16=weaker.bf16)
-    return _in_doubt(need, usage, weaker) if usage.doubt else _overriding(need, weaker)
+    return _in_doubt(need, usage, usage.doubt, estimate) if usage.doubt else _overriding(need, estimate)
+
+
+def _shows_a_job(usage: Usage) -> bool:
+    """A job can run out of memory between two readings, and leave no trace in them."""
+    return bool(usage.working) or (usage.peak_gib or 0) >= CONTEXT_GIB or usage.doubt == "gpu-out-of-memory"
 
 
 def _overriding(need: Need, weaker: Need | None) -> Need:
@@ -88,16 +87,15 @@ def _overriding(need: Need, weaker: Need | None) -> Need:
     return replace(need, notes=(f"The measurement overrides the {weaker.required_gib:.1f} GiB by {weaker.evidence}.",))
 
 
-def _in_doubt(need: Need, usage: Usage, weaker: Need | None) -> Need:
-    assert usage.doubt
-    why = DOUBTS[usage.doubt]
-    if usage.doubt == "gpu-out-of-memory":
+def _in_doubt(need: Need, usage: Usage, doubt: Doubt, weaker: Need | None) -> Need:
+    why = DOUBTS[doubt]
+    if doubt == "gpu-out-of-memory":
         note = f"Only larger cards are listed, because {why}. How much more it needs is not known."
         return replace(need, required_gib=max(need.required_gib, weaker.required_gib if weaker else 0), notes=(note,))
     if weaker is None:
         note = f"No smaller card is listed, because {why}. Add an estimate, or give --vram-gib."
         return replace(need, notes=(note,))
-    seen_gib = 0 if usage.doubt == "preallocated" else usage.required_gib or 0
+    seen_gib = 0 if doubt == "preallocated" else usage.required_gib or 0
     if seen_gib > weaker.required_gib:
         return replace(need, required_gib=seen_gib, notes=(f"It already used more than was estimated, and {why}.",))
     note = f"The estimate stands, because {why}."

@@ -1,0 +1,141 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from gpucal_flow.api.result import recording_of
+from gpucal_flow.record.conditions import NodeCondition
+from gpucal_flow.record.criteria import Criteria
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Context
+from gpucal_flow.report.sizing import next_time
+from gpucal_flow.sizing.headroom import required_gib
+from tests.support.jobs import REQUEST, job, trained
+
+UNCHANGED = "@resources(gpu=2, cpu=16, memory=131072)"
+TWO_GPUS = replace(REQUEST, requested_gpus=2)
+
+
+def advice(profile, *findings):
+    sentence, section = next_time(recording_of(profile), [*profile.findings, *findings])
+    return sentence, {name: cells for name, *cells in section.rows}, section.code
+
+
+def test_a_generous_request_is_cut_to_what_was_used_with_a_margin():
+    sentence, rows, code = advice(job((30, 0), context=TWO_GPUS))
+    assert code == "@resources(gpu=1, cpu=4, memory=12288)"
+    assert rows["GPUs"] == ["2", "1", "1"]
+    assert rows["GPU memory"] == ["79.2 GiB", "30 GiB", "33 GiB"]
+    assert rows["RAM"] == ["128 GiB", "9 GiB", "12 GiB"]
+    assert sentence.startswith("Ask for 1 GPU, 4 CPUs and 12 GiB of RAM; it would fit on the L40S")
+    assert "$5.02 an hour (73%)" in sentence
+    assert rows["List price an hour"][::2] == ["$6.88", "$1.86 on AWS g6e.xlarge (2026-07-20)"]
+
+
+def test_a_request_that_is_about_right_is_left_alone():
+    sentence, _, code = advice(job((lambda t_s: 60 + t_s % 7,), cpus=11, ram_gib=90, training=trained()))
+    assert (sentence, code) == ("The request matches what was used.", "@resources(gpu=1, cpu=16, memory=131072)")
+
+
+def test_airflow_gets_a_pod_override_that_kubernetes_accepts():
+    pytest.importorskip("kubernetes")
+    names = {}
+    exec(advice(job(context=Context("airflow")))[2], names)
+    (container,) = names["executor_config"]["pod_override"].spec.containers
+    assert container.name == "base"
+    assert container.resources.limits == {"nvidia.com/gpu": "1"}
+    assert container.resources.requests == {"cpu": "4", "memory": "12Gi"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"state": "failed", "error": "OutOfMemoryError: CUDA out of memory."}, "the GPU ran out of memory"),
+        ({"state": "failed", "error": "KeyError: 'label'"}, "did not finish"),
+        ({"state": "interrupted"}, "did not finish"),
+        ({"state": "running"}, "has not ended"),
+        ({"seconds": 30}, "too short"),
+        ({"seconds": 30, "training": trained(count=10)}, "too short"),
+        ({"seconds": 30, "training": trained(), "gpu_gib": (lambda t_s: 2 + t_s / 3, 0)}, "too short"),
+        ({"software": {"jax": "0.6"}}, "preallocated"),
+        ({"software": {"tensorflow": "2.19"}}, "preallocated"),
+        ({"software": {"vllm": "0.9"}, "training": trained(peak_reserved_mib=12000)}, "preallocated"),
+        ({"gpu_gib": (lambda t_s: 60 * (t_s > 4), 0)}, "preallocated"),
+    ],
+)
+def test_nothing_is_shrunk_on_doubtful_evidence(changes, why):
+    sentence, rows, code = advice(job(**{"gpu_gib": (12, 0), "context": TWO_GPUS, **changes}))
+    assert why in sentence
+    assert code == UNCHANGED
+    assert "79.2 GiB" in rows["GPU memory"][2]
+    assert "List price an hour" not in rows
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"seconds": 30, "training": trained()},
+        {"seconds": 5, "state": "interrupted", "context": replace(REQUEST, calibrated=True)},
+        {"software": {"tensorflow": "2.19"}, "training": trained(peak_allocated_mib=9000, peak_reserved_mib=11500)},
+    ],
+    ids=["settled steps", "calibrated", "tensorflow was only imported"],
+)
+def test_evidence_that_is_good_enough(changes):
+    assert advice(job(**changes))[2] == "@resources(gpu=1, cpu=4, memory=12288)"
+
+
+def test_running_out_of_memory_asks_for_more_of_it():
+    sentence, _, _ = advice(job(state="failed", error="CUDA out of memory"))
+    assert sentence.startswith("Ask for a card with more than 79.2 GiB")
+    assert advice(job(state="failed", error="MemoryError"))[2] == "@resources(gpu=1, cpu=16, memory=262144)"
+
+
+def test_a_worker_that_the_kernel_killed_counts_even_if_the_step_finished():
+    recording = recording_of(job())
+    recording = replace(recording, host=replace(recording.host, condition=NodeCondition(oom_kills=1)))
+    assert "the host ran out of memory" in next_time(recording, [])[0]
+
+
+def test_a_short_run_can_still_ask_for_more():
+    assert advice(job(seconds=20, ram_gib=120))[2] == "@resources(gpu=1, cpu=16, memory=153600)"
+
+
+def test_a_starved_gpu_keeps_its_cpus():
+    assert advice(job(), Finding("input-bound", "warn"))[1]["CPUs"] == ["16", "2.5", "16"]
+
+
+def test_the_allocators_peak_is_used_and_not_its_cache():
+    rows = advice(job((70,), training=trained(peak_allocated_mib=20 * 1024, peak_reserved_mib=69 * 1024)))[1]
+    assert rows["GPU memory"][1] == "70 GiB"
+    assert float(rows["GPU memory"][2].split()[0]) == pytest.approx(required_gib(20), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("busy_pct", "precision", "gpu"), [(95, "bf16", "L40S"), (15, "bf16", "L4"), (15, None, "L4"), (15, "fp16", "T4")]
+)
+def test_the_cheaper_gpu_has_the_jobs_precision_and_is_not_so_slow_that_it_costs_more(busy_pct, precision, gpu):
+    sentence = advice(job((8,), busy_pct=busy_pct, training=trained(precision=precision)))[0]
+    assert f"fit on the {gpu}," in sentence
+
+
+def test_a_step_that_never_used_its_gpu_is_told_so():
+    sentence, _, code = advice(job((0,)))
+    assert "never used a GPU" in sentence
+    assert code.startswith("@resources(gpu=0,")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"gpu_gib": ()}, {"criteria": Criteria(level="burn")}, {"assigned": False, "context": Context("airflow")}],
+    ids=["no GPU", "a check", "a neighbour's GPU"],
+)
+def test_there_is_no_advice_without_a_gpu_of_the_tasks_own(changes):
+    profile = job(**changes)
+    assert next_time(recording_of(profile), profile.findings) is None
+
+
+def test_it_needs_only_the_standard_library():
+    code = "import gpucal_flow.report.sizing"
+    root = __file__.rsplit("/tests/", 1)[0]
+    subprocess.run([sys.executable, "-S", "-c", code], cwd=root, check=True)
