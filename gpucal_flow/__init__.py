@@ -11,13 +11,33 @@ from gpucal_flow.record.version import __version__
 
 if TYPE_CHECKING:
     from gpucal_flow.api.checking import check
+    from gpucal_flow.api.comparing import compare
+    from gpucal_flow.api.estimating import estimate
     from gpucal_flow.api.loading import load
+    from gpucal_flow.api.picking import pick
     from gpucal_flow.api.result import Profile
     from gpucal_flow.api.watch import profile
     from gpucal_flow.metaflow.decorators import gpu_profile, gpu_profile_all
+    from gpucal_flow.metaflow.fleet import gpu_fleet
     from gpucal_flow.record.errors import GpucalError
+    from gpucal_flow.training.marks import phase, step
 
-__all__ = ["GpucalError", "Profile", "__version__", "check", "gpu_profile", "gpu_profile_all", "load", "profile"]
+__all__ = [
+    "GpucalError",
+    "Profile",
+    "__version__",
+    "check",
+    "compare",
+    "estimate",
+    "gpu_fleet",
+    "gpu_profile",
+    "gpu_profile_all",
+    "load",
+    "phase",
+    "pick",
+    "profile",
+    "step",
+]
 
 # Makes Metaflow put this whole package, page and all, into a remote task's code package.
 # The second name is what 2.16 looks for.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.airflow import compat
 from gpucal_flow.api.criteria import check_names, resolve_criteria
-from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.monitor.settings import TRAINING_OPTIONS, resolve_settings
 from gpucal_flow.record.errors import GpucalError
 
 if TYPE_CHECKING:
@@ -45,6 +45,9 @@ class GpuCheckOperator(compat.BaseOperator):
     :param bash_command: the work, as a shell command; its last line of output is the result (templated)
     :param env: variables added to the command's environment (templated)
     :param interval: seconds between readings
+    :param torch: whether to time PyTorch's steps and their phases; it does by default
+    :param price_per_hour: in dollars, for all that the task holds; the catalogue's by default
+    :param flops_per_step: the work in one training step of all ranks, for MFU
     :param samples_path: a CSV file on the worker that gets every reading (templated)
     :param artifact_path: a folder, as an ObjectStoragePath or its URL, for the full profile and page (templated)
     :param conn_id: the connection for ``artifact_path`` (templated)
@@ -77,6 +80,9 @@ class GpuCheckOperator(compat.BaseOperator):
         bash_command: str | None = None,
         env: Mapping[str, str] | None = None,
         interval: float | None = None,
+        torch: bool | None = None,
+        price_per_hour: float | None = None,
+        flops_per_step: float | None = None,
         samples_path: str | None = None,
         artifact_path: Any = None,
         conn_id: str | None = None,
@@ -99,6 +105,9 @@ class GpuCheckOperator(compat.BaseOperator):
         self.bash_command = bash_command
         self.env = env
         self.interval = interval
+        self.torch = torch
+        self.price_per_hour = price_per_hour
+        self.flops_per_step = flops_per_step
         self.samples_path = samples_path
         self.artifact_path = artifact_path
         self.conn_id = conn_id
@@ -112,7 +121,9 @@ class GpuCheckOperator(compat.BaseOperator):
             criteria = resolve_criteria(self._options())
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
-        watch = TaskWatch(context, criteria, self.interval, self.samples_path, self.artifact_path, self.conn_id)
+        watch = TaskWatch(
+            context, criteria, self.artifact_path, self.conn_id, samples_path=self.samples_path, **self._settings()
+        )
         refusal = watch.gate()
         if refusal or (self.python_callable is None and self.bash_command is None):
             watch.keep(gate := watch.run.profile())
@@ -132,11 +143,14 @@ class GpuCheckOperator(compat.BaseOperator):
         others = self.check_options if isinstance(self.check_options, Mapping) else {}
         return {**others, **{name: value for name in THRESHOLDS if (value := getattr(self, name)) is not None}}
 
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name in ("interval", *TRAINING_OPTIONS) if (value := getattr(self, name)) is not None}
+
     def _refuse_what_is_already_wrong(self) -> None:
         """Templates and XComArgs have no value yet; they are checked when the task runs."""
         check_names({name: value if _is_literal(value) else None for name, value in self._options().items()})
-        if self.interval is not None:
-            resolve_settings(self.interval)
+        if given := self._settings():
+            resolve_settings(**given)
         if self.python_callable is not None and self.bash_command is not None:
             raise GpucalError("give python_callable or bash_command, not both")
         for name in ("python_callable", "on_unhealthy"):

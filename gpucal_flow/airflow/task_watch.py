@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gpucal_flow.airflow import compat
+from gpucal_flow.airflow.pod_requests import requested_by
 from gpucal_flow.api.result import Profile, recording_of, report_of, xcom_of
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of
 from gpucal_flow.monitor.publisher import Publisher
@@ -38,14 +39,13 @@ class TaskWatch:
         self,
         context: Any,
         criteria: Criteria | None = None,
-        interval: object = None,
-        samples_path: object = None,
         artifact_path: Any = None,
         conn_id: str | None = None,
+        **given: object,
     ) -> None:
         self._ti = ti = context["ti"]
         try:
-            settings = resolve_settings(interval or compat.option("interval"), samples_path)
+            settings = resolve_settings(**{"interval": compat.option("interval"), **given})
         except GpucalError as error:  # a typo in a worker's configuration must not fail its tasks
             log.warning("gpucal: %s; the defaults are used", error)
             settings = Settings()
@@ -53,8 +53,9 @@ class TaskWatch:
         self._conn_id = conn_id or (None if artifact_path else compat.option("conn_id"))
         is_mapped = ti.map_index is not None and ti.map_index >= 0
         self._names = [ti.dag_id, ti.run_id, ti.task_id, *([str(ti.map_index)] if is_mapped else [])]
-        requested_gpus = (criteria.min_gpus if criteria else None) or None
-        self._context = Context("airflow", "/".join(self._names), ti.try_number, requested_gpus)
+        requested = requested_by(ti.task)
+        requested["requested_gpus"] = requested.get("requested_gpus") or (criteria and criteria.min_gpus) or None
+        self._context = Context("airflow", "/".join(self._names), ti.try_number, **requested)
         self.run = Run(settings, self._context, criteria)
         self._publisher = Publisher("the GPU tab's snapshot", log.warning)
         # An async task's own writes fail, instead of waiting, while another thread has the channel.

@@ -100,7 +100,7 @@ class Profile:
 
 def judge(recording: Recording, earlier: Sequence[Finding] = ()) -> Profile:
     """Apply the rules of a run. `earlier` findings, such as a gate's, stay unless the run has more to say."""
-    own = [*health.judge_health(health.RUN_RULES, recording), *apply_rules(diagnosis.RULES, recording)]
+    own = [*health.judge_health(health.RUN_RULES, recording), *diagnosis.diagnose(recording)]
     judged = {finding.id for finding in own}
     faulted = {(finding.id, finding.subject) for finding in own if finding.status in ("warn", "fail")}
     kept = (f for f in earlier if f.id not in judged or (f.status == "warn" and (f.id, f.subject) not in faulted))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from gpucal_flow.record.sharing import digest
 from gpucal_flow.record.version import __version__
 
 _NCCL_PACKAGES = ("nvidia-nccl-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu11")
+# These take most of a card's memory at the start, whatever they need.
+_OTHER_FRAMEWORKS = ("jax", "tensorflow", "vllm")
 
 
 def software_in_use() -> dict[str, str]:
@@ -21,7 +24,31 @@ def software_in_use() -> dict[str, str]:
         found["torch"] = str(build.get("__version__"))
         kinds = (f"{kind} {build[kind]}" for kind in ("cuda", "hip", "xpu") if build.get(kind))
         found["torch_build"] = next(kinds, "cpu")
+    for name in _OTHER_FRAMEWORKS:
+        if name in sys.modules:
+            found[name] = str(getattr(sys.modules[name], "__dict__", {}).get("__version__", "imported"))
     return found
+
+
+def git_commit() -> str | None:
+    """From GPUCAL_GIT_COMMIT, or the repository around the working directory. Running git would delay the work."""
+    if given := os.environ.get("GPUCAL_GIT_COMMIT"):
+        return given
+    with contextlib.suppress(OSError, StopIteration, ValueError):
+        git = next(folder / ".git" for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".git").exists())
+        shared = git
+        if git.is_file():  # a worktree or a submodule
+            shared = git = git.parent / git.read_text().removeprefix("gitdir:").strip()
+            if (git / "commondir").is_file():
+                shared = git / (git / "commondir").read_text().strip()
+        head = (git / "HEAD").read_text().strip()
+        if (branch := head.removeprefix("ref: ")) != head and (shared / branch).is_file():
+            head = (shared / branch).read_text().strip()
+        elif branch != head:
+            lines = (shared / "packed-refs").read_text().splitlines()
+            head = next(line.split()[0] for line in lines if line.endswith(f" {branch}"))
+        return head if re.fullmatch(r"[0-9a-f]{40,64}", head) else None
+    return None
 
 
 def software_stack() -> dict[str, str]:

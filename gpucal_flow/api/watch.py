@@ -11,21 +11,34 @@ from types import TracebackType
 
 from gpucal_flow.api.checking import Check, refusal
 from gpucal_flow.api.result import Profile, judge, recording_of
-from gpucal_flow.api.software import software_in_use
+from gpucal_flow.api.software import git_commit, software_in_use
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.model import Context, State
 from gpucal_flow.record.recorder import FULL, Detail
+from gpucal_flow.training.job import Job
 
 
-def profile(*, interval: float | None = None, samples_path: str | os.PathLike[str] | None = None) -> "Watch":
+def profile(
+    *,
+    interval: float | None = None,
+    samples_path: str | os.PathLike[str] | None = None,
+    torch: bool | None = None,
+    price_per_hour: float | None = None,
+    flops_per_step: float | None = None,
+) -> "Watch":
     """Watch the GPUs during a `with` block. Afterwards, the watch's `result` is its Profile.
 
     `interval` is the time between readings, in seconds. `samples_path` also streams each one to a CSV file.
+    `torch=False` leaves PyTorch's steps untimed. `price_per_hour` is in dollars, for all that the work holds,
+    and `flops_per_step`, for all ranks together, gives MFU.
     """
-    return Watch(Run(resolve_settings(interval, samples_path), Context()))
+    settings = resolve_settings(
+        interval, samples_path, torch=torch, price_per_hour=price_per_hour, flops_per_step=flops_per_step
+    )
+    return Watch(Run(settings, Context()))
 
 
 class Watch:
@@ -59,6 +72,7 @@ class Run:
         self._check = Check(criteria, context) if criteria else None
         self._gate: Profile | None = None
         self._monitor: Monitor | None = None
+        self._job: Job | None = None
         self._pid = os.getpid()
         self._ending: tuple[State, str | None] = ("running", None)
 
@@ -74,13 +88,23 @@ class Run:
             raise GpucalError("a watch runs once: call gpucal_flow.profile() again for another block")
         settings = _samples_for_task(self._settings, self._context) if self._context.orchestrator else self._settings
         self._context = replace(
-            self._context, samples_path=str(settings.samples_path) if settings.samples_path else None
+            self._context,
+            samples_path=str(settings.samples_path) if settings.samples_path else None,
+            git_commit=git_commit(),
+            image=os.environ.get("GPUCAL_IMAGE") or self._context.image,
+            price_per_hour=settings.price_per_hour,
+            flops_per_step=settings.flops_per_step,
         )
         self._pid = os.getpid()
         self._monitor = Monitor(settings)
         self._monitor.start()
+        if not settings.disabled:
+            self._job = Job(self._monitor.origin_s, settings.torch)
+            self._job.start()
 
     def stop(self, failure: str | None) -> None:
+        if self._job:
+            self._job.stop()
         if self._monitor:
             self._monitor.stop()
         self._ending = ("failed" if failure else "finished", failure)
@@ -98,6 +122,8 @@ class Run:
         state, error = self._ending
         recording = self._monitor.snapshot(detail)
         recording = replace(recording, state=state, error=error, context=self._context, software=software_in_use())
+        if self._job:
+            recording = replace(recording, training=self._job.snapshot(recording.duration_s))
         if self._gate is None:
             return judge(recording)
         # The gate's thresholds and skipped checks hold for the run too.

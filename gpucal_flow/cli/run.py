@@ -26,6 +26,9 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 @click.option("--xcom", type=output.FILE, help="Write a profile small enough for an Airflow XCom value here.")
 @click.option("--samples", type=output.FILE, help="Stream every reading to this CSV file.")
 @click.option("--interval", metavar="SECONDS", help="Time between readings.  [default: 1]")
+@click.option("--torch/--no-torch", default=None, help="Time PyTorch's steps and their phases.  [default: torch]")
+@click.option("--price-per-hour", metavar="USD", help="The price of all that CMD holds.  [default: the catalogue's]")
+@click.option("--flops-per-step", metavar="N", help="The work in one step of all ranks, for MFU.")
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARGS]...")
 def run(
     out: Path | None,
@@ -34,9 +37,10 @@ def run(
     samples: Path | None,
     interval: str | None,
     command: tuple[str, ...],
+    **options: object,
 ) -> int:
     """Run CMD, watch its GPUs, and exit with its exit code."""
-    settings = resolve_settings(interval, samples)
+    settings = resolve_settings(interval, samples, **options)
     for option, path in {"--out": out, "--html": html, "--xcom": xcom, "--samples": samples}.items():
         output.require_writable(option, path)
     # Only the program's name: its arguments may hold secrets.

@@ -1,6 +1,35 @@
 """Is the step using its GPUs well? Pure rules over a Recording, one topic a file."""
 
-from gpucal_flow.diagnosis import idleness, memory
-from gpucal_flow.record.findings import Rule
+from gpucal_flow.diagnosis import idleness, memory, pauses, phases, saturation, settings
+from gpucal_flow.record.findings import Finding, Rule, apply_rules
+from gpucal_flow.record.model import Recording
 
-RULES: tuple[Rule, ...] = (idleness.gpu_idle, idleness.gpu_unused, memory.memory_near_limit)
+RULES: tuple[Rule, ...] = (
+    phases.input_bound,
+    phases.slow_optimizer,
+    phases.straggler,
+    phases.step_overhead,
+    pauses.hang,
+    pauses.periodic_stalls,
+    pauses.idle_start,
+    pauses.idle_tail,
+    saturation.cpu_throttled,
+    saturation.sms_idle,
+    saturation.tensor_cores_idle,
+    idleness.gpu_idle,
+    idleness.gpu_unused,
+    idleness.gpu_underused,
+    memory.memory_near_limit,
+    memory.memory_leak,
+    memory.memory_fragmented,
+    memory.memory_underused,
+)
+
+
+def diagnose(recording: Recording) -> list[Finding]:
+    found = apply_rules(RULES, recording)
+
+    def set_up(recording: Recording) -> list[Finding]:
+        return settings.observed_advice(recording, found)
+
+    return [*found, *apply_rules([set_up], recording)]

@@ -1,14 +1,24 @@
-"""How close the task came to running out of GPU memory."""
+"""Memory that nearly ran out, kept growing, lay in splinters or went unused."""
 
+import itertools
 from collections.abc import Iterator
+from statistics import fmean
 
+from gpucal_flow.diagnosis import evidence
 from gpucal_flow.record.findings import Finding
-from gpucal_flow.record.model import Recording
+from gpucal_flow.record.model import Measured, Recording
 from gpucal_flow.record.ownership import owned_devices, task_devices
-from gpucal_flow.record.wording import gib
+from gpucal_flow.record.wording import counted, duration, gib
 
 # A polled peak is a lower bound, and one longer batch can take the rest.
 _NEAR_LIMIT = 0.95
+_UNDERUSED = 0.5
+# A leak raises the floor of each of this many parts of the run, by this share of the capacity in all.
+_PARTS, _LEAK_SHARE = 5, 0.05
+# The driver's figure includes a cache that takes minutes to fill.
+_LEAST_LEAK_S = 300.0
+# The share of the allocator's memory that tensors never used; less is enough once it has had to retry.
+_SPLINTERS, _FEW_SPLINTERS, _SPLINTERS_MIB = 0.3, 0.1, 1024
 
 
 def memory_near_limit(recording: Recording) -> Iterator[Finding]:
@@ -42,3 +52,107 @@ def memory_near_limit(recording: Recording) -> Iterator[Finding]:
             {"peak_mib": used.max, "usable_mib": usable_mib},
             topic="usage",
         )
+
+
+def memory_leak(recording: Recording) -> Iterator[Finding]:
+    """The allocator's level between steps is the best sign. Without it, the driver's and the host's figures serve."""
+    training, host = evidence.timed_training(recording), recording.host
+    devices = task_devices(recording)
+    capacity_mib = min(filter(None, (device.memory_usable_mib for device in devices)), default=None)
+    start_s = (training.first_s or 0) if training else recording.duration_s / 10
+    end_s = (training.last_s or 0) if training else recording.duration_s
+    is_long = end_s - start_s >= _LEAST_LEAK_S
+    suspects = []
+    if training and any(rank.allocated_mib for rank in training.ranks):
+        suspects = [(recording.label_of(r.gpu) or "GPU", r.gpu, r.allocated_mib, capacity_mib) for r in training.ranks]
+    elif is_long:
+        levels = ((d, _between(d, "memory_used_mib", start_s, end_s)) for d in evidence.working_devices(recording))
+        suspects = [(device.label, device.uuid, mib, device.memory_usable_mib) for device, mib in levels]
+    if training and is_long:  # before the steps begin, a growing process is only loading its data
+        suspects.append(("Host", host.name, _between(host, "memory_mib", start_s, end_s), host.memory_limit_mib))
+    for label, subject, levels_mib, limit_mib in suspects:
+        if not limit_mib or (grown_mib := _steady_growth(levels_mib)) < _LEAK_SHARE * limit_mib:
+            continue
+        full_in_s = max(limit_mib - levels_mib[-1], 0) / grown_mib * (end_s - start_s)
+        yield Finding(
+            "memory-leak",
+            "warn",
+            f"{label} memory kept growing",
+            f"It grew steadily by {gib(grown_mib)} GiB in {duration(end_s - start_s)}. "
+            f"At that rate it is full {duration(full_in_s)} later.",
+            "Look for what each step adds to a list or a total. Keep loss.item(), not the tensor and its graph.",
+            "code",
+            subject if label != "GPU" else None,
+            {"grown_mib": round(grown_mib), "full_in_s": round(full_in_s)},
+            topic="usage",
+        )
+
+
+def memory_fragmented(recording: Recording) -> Iterator[Finding]:
+    ranks = recording.training.ranks if recording.training else []
+    if not (
+        rank := max(ranks, key=lambda one: (one.allocation_retries or 0, one.peak_reserved_mib or 0), default=None)
+    ):
+        return
+    reserved_mib, allocated_mib, retries = (
+        rank.peak_reserved_mib or 0,
+        rank.peak_allocated_mib or 0,
+        rank.allocation_retries,
+    )
+    if reserved_mib - allocated_mib < max(
+        _SPLINTERS_MIB, (_SPLINTERS if not retries else _FEW_SPLINTERS) * reserved_mib
+    ):
+        return
+    message = f"Its allocator held {gib(reserved_mib)} GiB for tensors that peaked at {gib(allocated_mib)} GiB."
+    yield Finding(
+        "memory-fragmented",
+        "warn" if retries else "info",
+        "PyTorch's GPU memory was fragmented",
+        message + (f" It had to empty its cache and try again {counted(retries, 'time')}." if retries else ""),
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed sizes.",
+        "code",
+        evidence={"reserved_mib": reserved_mib, "allocated_mib": allocated_mib, "retries": retries},
+        topic="usage",
+    )
+
+
+def memory_underused(recording: Recording) -> Iterator[Finding]:
+    """Only for training, where the batch size is there to be turned."""
+    training, devices = evidence.timed_training(recording), evidence.working_devices(recording)
+    shares = [
+        device.summary["memory_used_mib"].max / device.memory_usable_mib
+        for device in devices
+        if "memory_used_mib" in device.summary and device.memory_usable_mib
+    ]
+    if not training or training.set_up.device != "cuda" or not shares or max(shares) >= _UNDERUSED:
+        return
+    set_up = training.set_up
+    action = (
+        f"Try a batch of {2 * set_up.batch_size} (now {set_up.batch_size})"
+        if set_up.batch_size
+        else "Try a larger batch"
+    )
+    yield Finding(
+        "memory-underused",
+        "info",
+        f"GPU memory peaked at {max(shares):.0%}",
+        "A larger batch makes better use of a GPU"
+        + (", and exchanges gradients less often." if (set_up.world_size or 1) > 1 else "."),
+        f"{'Try without activation checkpointing' if set_up.checkpointing else action}, or a smaller GPU.",
+        "code",
+        evidence={"peak_share": round(max(shares), 3)},
+        topic="usage",
+    )
+
+
+def _between(subject: Measured, key: str, from_s: float, to_s: float) -> list[float]:
+    return subject.series[key].between(from_s, to_s) if key in subject.series else []
+
+
+def _steady_growth(levels: list[float]) -> float:
+    """Over the whole span, or 0. A cache fills and then levels off; a leak is still growing at the end."""
+    if len(levels) < 2 * _PARTS:
+        return 0
+    floors = [min(levels[len(levels) * i // _PARTS : len(levels) * (i + 1) // _PARTS]) for i in range(_PARTS)]
+    rises = [b - a for a, b in itertools.pairwise(floors)]
+    return fmean(rises) * _PARTS if min(rises) > fmean(rises) / 2 else 0

@@ -32,6 +32,7 @@ def hardware_slowdown(recording: Recording) -> Iterator[Finding]:
             f"Run the step on another node, and have this one's {cause} checked.",
             "hardware",
             evidence={"reason": reason, "seconds": device.throttle[reason].total_s},
+            lost_gpu_s=_lost_s(device, reason, recording),
         )
 
     return each_gpu(recording, "hardware-slowdown", judge, what="Hardware slowdown", passed="None that lasted")
@@ -53,6 +54,7 @@ def thermal_slowdown(recording: Recording) -> Iterator[Finding]:
             "Have the node's cooling checked. The step is correct, but slower than it should be.",
             "hardware",
             evidence={"seconds": device.throttle[reason].total_s},
+            lost_gpu_s=_lost_s(device, reason, recording),
         )
 
     return each_gpu(recording, "thermal-slowdown", judge, what="Thermal slowdown", passed="None that lasted")
@@ -105,6 +107,14 @@ def is_power_lowered(device: Device) -> bool:
 
 def was_slowed(device: Device) -> bool:
     return not device.throttle.keys().isdisjoint(_WORDS)
+
+
+def _lost_s(device: Device, reason: str, recording: Recording) -> float | None:
+    """By how far the clock fell short of its best, and no more than the time for which it was held down."""
+    clock = device.summary.get("sm_clock_mhz")
+    if clock is None or not clock.max:
+        return None
+    return round(min(recording.duration_s * (1 - clock.mean / clock.max), device.throttle[reason].total_s), 1)
 
 
 def _sustained(device: Device, reasons: Sequence[str], recording: Recording) -> str | None:

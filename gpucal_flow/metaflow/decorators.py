@@ -41,6 +41,14 @@ class gpu_profile(StepMutator):
         Check the GPUs at the level "passive", "smoke" or "burn" first, and fail the step if they are unfit.
     check_options : dict, optional
         The check's thresholds, `skip`, or `config` for a TOML file.
+    baseline : str, optional
+        "last" compares this task with the same step of the flow's last successful run.
+    torch : bool, default True
+        Time PyTorch's steps and their phases.
+    price_per_hour : float, optional
+        In dollars, for all that the task holds. The default is the catalogue's price for its GPUs.
+    flops_per_step : float, optional
+        The work in one training step of all ranks, for MFU.
     max_memory_mb : int, optional
         Accepted from flows written for the Outerbounds profiler. It has no effect.
     """
@@ -83,7 +91,7 @@ class gpu_profile_all(FlowMutator):
 
     def mutate(self, mutable_flow: Any) -> None:
         for _, step in mutable_flow.steps:
-            if _requested_gpus(step) and _arguments_of(gpu_profile, step) is None:
+            if _most(step, "gpu") and _arguments_of(gpu_profile, step) is None:
                 _attach("@gpu_profile_all", step, (), self._arguments)
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
@@ -97,7 +105,7 @@ def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str,
         step.add_decorator("card", deco_kwargs={"type": CARD_TYPE, "id": CARD_ID, "refresh_interval": 0})
     if not hasattr(StepMutator, "add_to_package"):
         internals.mend_an_early_release(step, lambda: _files_to_ship(kwargs))
-    watch = {**_plain(kwargs), "requested_gpus": _requested_gpus(step)}
+    watch = {**_plain(kwargs), "requested": _requested(step)}
     step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)
     for _, other in step.flow.steps if options.artifacts else ():
         if internals.may_be_a_join(other):
@@ -117,14 +125,25 @@ def _arguments_of(decorator: Any, step: Any) -> Mapping[str, Any] | None:
     return next((kwargs for _, full_name, _, kwargs in specs if full_name == decorator.decorator_name), None)
 
 
-def _requested_gpus(step: Any) -> int | None:
+def _requested(step: Any) -> dict[str, Any]:
+    """As fields of Context. Metaflow's memory is in MB, which Batch takes as MiB."""
+    images = (kwargs.get("image") for _, _, _, kwargs in step.decorator_specs)
+    return {
+        "requested_gpus": int(_most(step, "gpu") or 0) or None,
+        "requested_cpus": _most(step, "cpu"),
+        "requested_memory_mib": _most(step, "memory"),
+        "image": next((image for image in images if isinstance(image, str)), None),
+    }
+
+
+def _most(step: Any, resource: str) -> float | None:
     """The most that @resources or a compute decorator asks for. It may be None, 4, "4.0" or a Config's value."""
-    counts = [0]
+    amounts = [0.0]
     for _, _, _, kwargs in step.decorator_specs:
         with contextlib.suppress(TypeError, ValueError):
-            wanted = kwargs.get("gpu")
-            counts.append(int(float(wanted() if callable(wanted) else wanted)))
-    return max(counts) or None
+            wanted = kwargs.get(resource)
+            amounts.append(float(wanted() if callable(wanted) else wanted))
+    return max(amounts) or None
 
 
 def _require_step(function: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpucal_flow.api.criteria import check_names
 from gpucal_flow.monitor.child import PACKAGE
-from gpucal_flow.monitor.settings import Settings, resolve_settings
+from gpucal_flow.monitor.settings import TRAINING_OPTIONS, Settings, resolve_settings
 from gpucal_flow.record.arguments import as_flag, as_number, require_known
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.sharing import digest
@@ -21,6 +21,8 @@ ARGUMENTS = (
     "samples_path",
     "check",
     "check_options",
+    "baseline",
+    *TRAINING_OPTIONS,
 )
 
 
@@ -31,6 +33,7 @@ class Options:
     """The names for the GPU count and for the data; None if no artifacts are wanted."""
     check: dict[str, Any] | None
     """The gate's level and options; None if there is no gate."""
+    baseline: bool
 
 
 def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
@@ -44,8 +47,12 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     # The Outerbounds profiler's cap on its history. Ours is bounded at a few MB, so it has nothing to do.
     as_number("max_memory_mb", kwargs.get("max_memory_mb", 100), 1, 1e9)
     wanted = as_flag("include_artifacts", kwargs.get("include_artifacts", True))
-    settings = resolve_settings(kwargs.get("interval"), kwargs.get("samples_path"))
-    return Options(settings, (f"{prefix}num_gpus", f"{prefix}data") if wanted else None, _check(kwargs))
+    baseline = str(kwargs.get("baseline")).lower()
+    if baseline not in ("last", "none", "false"):
+        raise GpucalError(f'baseline must be "last" or None, not {kwargs["baseline"]!r}')
+    settings = resolve_settings(**{name: kwargs.get(name) for name in ("interval", "samples_path", *TRAINING_OPTIONS)})
+    artifacts = (f"{prefix}num_gpus", f"{prefix}data") if wanted else None
+    return Options(settings, artifacts, _check(kwargs), baseline == "last")
 
 
 def shipped_config(path: object) -> str:

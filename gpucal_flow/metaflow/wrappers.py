@@ -40,10 +40,10 @@ class GpuWatch(UserStepDecorator):
     def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> Callable[..., None] | None:
         """Returns what to run in place of the body, if the gate stays shut."""
         _, kwargs = self.get_args_kwargs()
-        requested_gpus = kwargs.pop("requested_gpus", None)
+        requested = kwargs.pop("requested", {})
         options, reason = parse_options((), kwargs), None
         try:
-            self._task = _WatchedTask(flow, options, requested_gpus)
+            self._task = _WatchedTask(flow, options, requested)
             reason = self._task.begin()
         except Exception as error:
             if options.check is not None:  # a check that could not run has not passed
@@ -84,7 +84,7 @@ class GpuJoinGuard(UserStepDecorator):
 
 
 class _WatchedTask:
-    def __init__(self, flow: Any, options: Options, requested_gpus: int | None) -> None:
+    def __init__(self, flow: Any, options: Options, requested: dict[str, Any]) -> None:
         self._flow = flow
         self._artifacts = options.artifacts
         self._publisher = Publisher("the card")
@@ -92,11 +92,10 @@ class _WatchedTask:
         self._is_fallback = internals.is_catch_fallback(flow)
         self._ended = False
         artifact = options.artifacts and options.artifacts[1]
-        context = Context("metaflow", current.pathspec, current.retry_count, requested_gpus, artifact)
+        context = Context("metaflow", current.pathspec, current.retry_count, artifact=artifact, **requested)
         self._has_gate = options.check is not None
-        criteria = (
-            resolve_criteria(options.check or {}, default_min_gpus=requested_gpus or 1) if self._has_gate else None
-        )
+        least_gpus = context.requested_gpus or 1
+        criteria = resolve_criteria(options.check or {}, default_min_gpus=least_gpus) if self._has_gate else None
         self._run = Run(options.settings, context, criteria)
 
     def begin(self) -> str | None:

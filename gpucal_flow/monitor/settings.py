@@ -10,6 +10,7 @@ from gpucal_flow.record.errors import GpucalError
 DEFAULT_INTERVAL_S = 1.0
 # A healthy NVSwitch node can take 15 to 20 s over one call.
 DEFAULT_CALL_TIMEOUT_S = 30.0
+TRAINING_OPTIONS = ("torch", "price_per_hour", "flops_per_step")
 _SECONDS = (0.01, 3600.0)
 
 
@@ -20,25 +21,45 @@ class Settings:
     samples_path: Path | None = None
     simulate: str | None = None
     disabled: bool = False
+    torch: bool = True
+    price_per_hour: float | None = None
+    flops_per_step: float | None = None
 
 
-def resolve_settings(interval: object = None, samples_path: object = None) -> Settings:
+def resolve_settings(
+    interval: object = None,
+    samples_path: object = None,
+    *,
+    torch: object = None,
+    price_per_hour: object = None,
+    flops_per_step: object = None,
+) -> Settings:
     if samples_path is not None and not (isinstance(samples_path, (str, os.PathLike)) and str(samples_path)):
         raise GpucalError(f"samples_path must be a file's path, not {samples_path!r}")
     return Settings(
-        interval_s=_seconds_from_environment("GPUCAL_INTERVAL", DEFAULT_INTERVAL_S)
-        if interval is None
-        else as_number("interval", interval, *_SECONDS),
-        call_timeout_s=_seconds_from_environment("GPUCAL_CALL_TIMEOUT", DEFAULT_CALL_TIMEOUT_S),
+        interval_s=_optional_number("interval", interval, *_SECONDS) or DEFAULT_INTERVAL_S,
+        call_timeout_s=_optional_number("call_timeout", None, *_SECONDS) or DEFAULT_CALL_TIMEOUT_S,
         # Absolute now, because the work may change directory.
         samples_path=None if samples_path is None else Path(samples_path).expanduser().absolute(),
         simulate=_scenario(os.environ.get("GPUCAL_SIMULATE")),
         disabled=as_flag("GPUCAL_DISABLE", os.environ.get("GPUCAL_DISABLE") or False),
+        torch=as_flag(*_given("torch", torch) or ("torch", True)),
+        price_per_hour=_optional_number("price_per_hour", price_per_hour, 0, 1e6),
+        flops_per_step=_optional_number("flops_per_step", flops_per_step, 1, 1e19),
     )
 
 
-def _seconds_from_environment(name: str, default: float) -> float:
-    return as_number(name, os.environ.get(name) or default, *_SECONDS)
+def _given(name: str, value: object) -> tuple[str, object] | None:
+    """The argument, or else its variable, with the name by which to refuse it."""
+    if value is None:
+        name = f"GPUCAL_{name.upper()}"
+        value = os.environ.get(name) or None
+    return None if value is None else (name, value)
+
+
+def _optional_number(name: str, value: object, lowest: float, highest: float) -> float | None:
+    given = _given(name, value)
+    return given and as_number(*given, lowest, highest)
 
 
 def _scenario(name: str | None) -> str | None:

@@ -30,12 +30,12 @@ _STOP_DEADLINE_S = 5.0  # to fold a backlog, or if the samples file is stuck
 class Monitor:
     def __init__(self, settings: Settings, *, time_calls: bool = False, is_check: bool = False) -> None:
         self._settings = settings
-        self._origin_s = time.monotonic()
+        self.origin_s = time.monotonic()
         self._started_at = datetime.now(timezone.utc)
         self._ended_s: float | None = None
         self._orders = Orders(
             os.getpid(),
-            self._origin_s,
+            self.origin_s,
             settings.interval_s,
             settings.simulate,
             time_calls=time_calls,
@@ -98,7 +98,7 @@ class Monitor:
         return replace(recording, started_at=self._started_at, simulated=simulated, state="running")
 
     def _elapsed_s(self) -> float:
-        return time.monotonic() - self._origin_s
+        return time.monotonic() - self.origin_s
 
     def _run(self) -> None:
         try:
@@ -206,7 +206,7 @@ class Monitor:
             self._restart_wait_s = _FIRST_RESTART_S
         self._restart_at_s = now_s + self._restart_wait_s
         self._restart_wait_s = min(2 * self._restart_wait_s, _LONGEST_RESTART_S)
-        began_s = call.started_s - self._origin_s if call else now_s
+        began_s = call.started_s - self.origin_s if call else now_s
         self._record(Event(began_s, kind, detail, uuid, end_s=round(self._restart_at_s, 3)))
         if not call or call.name in ("init", "count"):  # any other call will be set aside, and then we read
             self._record(Inventory(Driver("error", problem=kind, detail=detail)))

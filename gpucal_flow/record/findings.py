@@ -28,6 +28,8 @@ class Finding:
     """The question that it answers: "health", "usage" or "failure"."""
     optional: bool = False
     """An `unknown` that nobody asked about: listed as not checked, and left out of the status."""
+    lost_gpu_s: float | None = None
+    """An estimate of the GPU time that it cost. Without a GPU, each training process counts as one."""
 
 
 Rule = Callable[[Recording], Iterable[Finding]]
@@ -50,8 +52,8 @@ def rule_id(rule: Rule) -> str:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """The cause of a failure comes first, and then the gravest."""
-    return sorted(findings, key=lambda finding: (finding.topic != "failure", _GRAVEST_FIRST.index(finding.status)))
+    """The cause of a failure comes first, then the gravest, and among those the costliest."""
+    return sorted(findings, key=lambda f: (f.topic != "failure", _GRAVEST_FIRST.index(f.status), -(f.lost_gpu_s or 0)))
 
 
 def overall_status(findings: Iterable[Finding]) -> Status:

@@ -138,6 +138,8 @@ class Context:
     artifact: str | None = None
     """Where the full profile is kept: a Metaflow artifact's name, or a URL."""
     samples_path: str | None = None
+    calibrated: bool = False
+    """`gpucal calibrate` stopped the job, because its steps and memory had settled."""
     screening_id: str | None = None
     """The fleet screening that a check belongs to."""
 

@@ -42,6 +42,13 @@ class Series:
         if not 0.001 <= self.step_s <= 2 * LONGEST_RUN_S / max(len(self.mean), 1):
             raise ValueError("step_s is out of range")
 
+    def between(self, from_s: float, to_s: float) -> list[float]:
+        """The means of the buckets whose middles lie in that time, less the gaps."""
+        return [value for value in self.mean[self.buckets(from_s, to_s)] if value is not None]
+
+    def buckets(self, from_s: float, to_s: float) -> slice:
+        return slice(*(max(math.ceil(t_s / self.step_s - 0.5), 0) for t_s in (from_s, to_s)))
+
     def coarsened(self, duration_s: float, points: int, digits: int) -> "Series":
         """At most `points` buckets for the run. Peaks are kept; the merged buckets count equally."""
         length_s = max(duration_s, (len(self.mean) - 1) * self.step_s)

@@ -7,6 +7,11 @@ from dataclasses import dataclass, field
 class SetUp:
     """None means that a reader could not tell, and no advice is drawn from it."""
 
+    trainer: str | None = None
+    """"transformers" or "lightning", whose arguments have names of their own; None for a plain loop."""
+    device: str | None = None
+    """Such as "cuda" or "cpu"."""
+
     # The training set's DataLoader.
     batch_size: int | None = None
     loader_workers: int | None = None

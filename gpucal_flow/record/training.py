@@ -1,5 +1,6 @@
 """What a training loop did: its steps, their phases, and the regions that its author marked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpucal_flow.record.set_up import SetUp
@@ -23,6 +24,8 @@ class Steps:
     clock: str = "host"
     """"cuda" when the phases were timed on the GPU."""
     samples_per_s: float | None = None
+    flops_per_step: float | None = None
+    """Estimated from the parameters and the tokens, for a dense transformer."""
     first_s: float | None = None
     """When the first step ended, from the start of the run."""
     last_s: float | None = None
@@ -40,7 +43,7 @@ class Stalls:
     every_steps: int | None = None
     """The usual distance between two, if they keep one."""
     phase: str | None = None
-    """Where most of that time went."""
+    """Where most of that time went: one of PHASES, "evaluation", or a region's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,15 @@ class Training(Steps):
     ranks: list[Rank] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     set_up: SetUp = field(default_factory=SetUp)
-    tokens_per_step: float | None = None
-    """Of all ranks together, where a batch shows it."""
     gap: str | None = None
     """Why phases are missing."""
+
+
+def peers(ranks: Sequence[Rank]) -> list[Rank]:
+    """The ranks that trained together with the one that made the most steps. A task may run several jobs."""
+    most = max(ranks, key=lambda rank: rank.count)
+    if most.rank is None:
+        return [most]
+    start_s, end_s = most.first_s or 0, most.last_s or 0
+    together = (r for r in ranks if r.rank is not None and (r.first_s or 0) <= end_s and start_s <= (r.last_s or 0))
+    return list({**{rank.rank: rank for rank in together}, most.rank: most}.values())

@@ -18,6 +18,21 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
 
 
+def brief(seconds: float) -> str:
+    """For a step or a phase."""
+    if seconds >= 1:
+        return f"{seconds:.2f} s" if seconds < 10 else duration(seconds)
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 2}f} ms"
+
+
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:,.0f}" if usd >= 10 else f"${usd:.2f}" if usd >= 0.005 or not usd else "under $0.01"
+
+
 def gib(mib: float) -> str:
     """The number alone, so that two can share a unit."""
     return f"{mib / 1024:.1f}"

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 
+from gpucal_flow.diagnosis.evidence import mean_of
+from gpucal_flow.diagnosis.waste import waste_of
 from gpucal_flow.record import wording
 from gpucal_flow.record.findings import Finding, overall_status, ranked
-from gpucal_flow.record.model import Device, Recording
+from gpucal_flow.record.model import Recording
 from gpucal_flow.record.ownership import task_devices
-from gpucal_flow.report import charts, sections
-from gpucal_flow.report.view import Note, Report, Tile
+from gpucal_flow.report import charts, sections, tiles, training
+from gpucal_flow.report.view import Note, Report
 
 SIMULATED = "Simulated data: these GPU readings were not measured."
-NO_VALUE = "unknown"
+_WORTH_SAYING_USD = 0.01
 
 
 def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
@@ -21,20 +22,25 @@ def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
     failure = next((finding for finding in findings if finding.topic == "failure"), None)
     status = failure.status if failure else overall_status(findings)
     lead_charts, other_charts = charts.choose(recording)
+    tables = [sections.burn_table(recording), sections.gpu_table(recording), *training.tables(recording)]
     return Report(
         title=recording.context.task or "GPU profile",
         facts=_facts(recording),
         simulated=SIMULATED if recording.simulated else None,
         status=status,
-        headline=f"{notes[0].title}." if notes and status != "pass" else _all_clear(recording, status),
-        tiles=_tiles(recording, findings),
+        headline=_headline(recording, findings, notes[0])
+        if notes and status != "pass"
+        else _all_clear(recording, status),
+        tiles=tiles.choose(recording, findings),
         notes=notes,
         gpu_labels=[device.label for device in recording.devices],
         lead_charts=lead_charts,
         charts=other_charts,
         marks=charts.marks(recording),
-        tables=[t for t in (sections.burn_table(recording), sections.gpu_table(recording)) if t.rows],
+        tables=[table for table in tables if table.rows],
         folded=sections.folded(recording, findings),
+        phases=training.phase_shares(recording),
+        bands=training.bands(recording),
     )
 
 
@@ -75,8 +81,22 @@ def _notes(recording: Recording, findings: Sequence[Finding]) -> list[Note]:
             gpus = wording.gpu_list([device for device in recording.devices if device.uuid in subjects])
             title = title.replace(label, f"Each of {gpus}" if title.startswith(label) else gpus)
             message = message if label in message else f"{label}: {message}"
-        notes.append(Note(first.status, title, message, first.action, first.blame))
+        is_said = first.topic == "usage" and any(note.action == first.action for note in notes)
+        notes.append(Note(first.status, title, message, None if is_said else first.action, first.blame))
     return notes
+
+
+def _headline(recording: Recording, findings: Sequence[Finding], first: Note) -> str:
+    """With the price of the first finding, where that is worth saying."""
+    top, waste = ranked(findings)[0], waste_of(recording)
+    lost_s = sum(
+        finding.lost_gpu_s or 0 for finding in findings if (finding.id, finding.status) == (top.id, top.status)
+    )
+    if waste and waste.usd:
+        lost_s = waste.idle_gpu_s if top.id == "gpu-idle" else min(lost_s, waste.held_gpu_s)
+        if (lost_usd := waste.usd * lost_s / waste.held_gpu_s) >= _WORTH_SAYING_USD:
+            return f"{first.title}: about {wording.dollars(lost_usd)} of this step's {wording.dollars(waste.usd)}."
+    return f"{first.title}."
 
 
 def _all_clear(recording: Recording, status: str) -> str:
@@ -86,81 +106,8 @@ def _all_clear(recording: Recording, status: str) -> str:
     if level := recording.criteria.level:
         return f"The {level} check passed on {wording.counted(len(devices), 'GPU')}."
     so_far = " so far" if recording.state == "running" else ""
-    busy = _mean(devices, "utilization_pct")
+    busy = mean_of(devices, "utilization_pct")
     if busy is None:
         return f"No problems found{so_far}."
     subject = "the GPU was" if len(devices) == 1 else "the GPUs were"
     return f"No problems found{so_far}: {subject} busy {busy:.0f}% of the time."
-
-
-def _tiles(recording: Recording, findings: Sequence[Finding]) -> list[Tile]:
-    devices = task_devices(recording)
-    health = overall_status(finding for finding in findings if finding.topic == "health")
-    checks = [finding for finding in findings if finding.topic == "health"]
-    passed = len({f.id for f in checks if f.status == "pass"} - {f.id for f in checks if f.status in ("warn", "fail")})
-    health_tile = Tile("Health", health, f"{wording.counted(passed, 'check')} passed", health)
-    if not devices:
-        return [*_host_tiles(recording), health_tile]
-    if recording.criteria.level:
-        return [*_check_tiles(devices), health_tile]
-    return [_busy_tile(recording, devices), _memory_tile(devices), _energy_tile(devices), health_tile]
-
-
-def _check_tiles(devices: list[Device]) -> list[Tile]:
-    rest = [(d.memory_usable_mib, d.at_rest.memory_used_mib) for d in devices if d.at_rest]
-    free = [usable - used for usable, used in rest if usable is not None and used is not None]
-    hottest = [device.summary["temperature_c"].max for device in devices if "temperature_c" in device.summary]
-    speeds = [d.probe.figures["tflops"] for d in devices if d.probe and "tflops" in d.probe.figures]
-    return [
-        Tile("Free memory", f"{wording.gib(min(free))} GiB" if free else NO_VALUE, "on the fullest GPU, at rest"),
-        Tile("Hottest", f"{max(hottest):.0f} °C" if hottest else NO_VALUE),
-        *([Tile("Sustained", f"{min(speeds):,.4g} TFLOPS", "on the slowest GPU")] if speeds else []),
-    ]
-
-
-def _busy_tile(recording: Recording, devices: list[Device]) -> Tile:
-    busy = _mean(devices, "utilization_pct")
-    if busy is None:
-        return Tile("Busy", NO_VALUE, devices[0].gaps.get("utilization_pct", ""))
-    count = max(d.summary["utilization_pct"].count for d in devices if "utilization_pct" in d.summary)
-    which = f"{wording.gpu_list(devices)}, " if len(devices) < len(recording.devices) else ""
-    return Tile("Busy", f"{busy:.0f}%", f"{which}from {wording.counted(count, 'sample')}")
-
-
-def _memory_tile(devices: list[Device]) -> Tile:
-    read = [device for device in devices if "memory_used_mib" in device.summary]
-    if not read:
-        return Tile("Peak memory", NO_VALUE, devices[0].gaps.get("memory_used_mib", ""))
-    fullest = max(read, key=lambda device: device.summary["memory_used_mib"].max)
-    capacity = f" of {wording.gib(fullest.memory_total_mib)}" if fullest.memory_total_mib else ""
-    peak = wording.gib(fullest.summary["memory_used_mib"].max)
-    return Tile("Peak memory", f"{peak}{capacity} GiB", f"on {fullest.label}")
-
-
-def _energy_tile(devices: list[Device]) -> Tile:
-    # MIG slices all report their card's energy, which must be counted once.
-    cards = {device.parent_uuid or device.uuid: device for device in devices}
-    read = [card for card in cards.values() if card.energy_j is not None]
-    if not read:
-        return Tile("Energy", NO_VALUE, devices[0].gaps.get("power_w", ""))
-    counted = all(card.energy_method == "counter" for card in read)
-    note = "by the driver's counter" if counted else "estimated from power"
-    note += ", whole card" if any(card.parent_uuid for card in read) else ""
-    note += f", {len(read)} of {len(cards)} GPUs" if len(read) < len(cards) else ""
-    return Tile("Energy", wording.energy(sum(card.energy_j or 0 for card in read)), note)
-
-
-def _host_tiles(recording: Recording) -> list[Tile]:
-    host, tiles = recording.host, []
-    if cpu := host.summary.get("cpu_cores"):
-        note = f"of {host.cpu_limit_cores:g}" if host.cpu_limit_cores else ""
-        tiles.append(Tile("CPU", f"{cpu.mean:.1f} cores", note))
-    if memory := host.summary.get("memory_mib"):
-        note = f"of {wording.gib(host.memory_limit_mib)} GiB" if host.memory_limit_mib else ""
-        tiles.append(Tile("Peak host memory", f"{wording.gib(memory.max)} GiB", note))
-    return tiles
-
-
-def _mean(devices: list[Device], key: str) -> float | None:
-    means = [device.summary[key].mean for device in devices if key in device.summary]
-    return fmean(means) if means else None

@@ -10,6 +10,7 @@ from gpucal_flow.record.findings import Finding, ranked
 from gpucal_flow.record.model import Measured, Recording
 from gpucal_flow.record.plain import to_plain
 from gpucal_flow.record.recorder import Detail, coarsened
+from gpucal_flow.record.training import Training
 from gpucal_flow.report.build import build_report
 from gpucal_flow.report.charts import CHARTED, ESSENTIAL
 
@@ -45,7 +46,7 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator
     # Dozens of MIG slices, or a storm of events: the verdict stays, and the particulars go.
     findings = ranked(findings)[: 2 * _FEW]
     lean = replace(recording, devices=[_essentials(d) for d in recording.devices], events=recording.events[:_FEW])
-    lean = replace(lean, topology=[])
+    lean = replace(lean, topology=[], training=lean.training and _without_particulars(lean.training))
     for detail in _SMALLER[-3:]:
         yield (smallest := payload(lean, findings, detail))
     report = {**smallest["report"], "folded": []}
@@ -60,6 +61,10 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator
             "gpu_labels": report["gpu_labels"][: len(devices)],
             "tables": [{**table, "rows": table["rows"][: len(devices)]} for table in report["tables"]],
         }
+
+
+def _without_particulars(training: Training) -> Training:
+    return replace(training, ranks=[], regions=[replace(region, spans_s=[]) for region in training.regions])
 
 
 def _essentials(subject: _M) -> _M:

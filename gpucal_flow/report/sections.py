@@ -7,7 +7,8 @@ from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.metrics import METRICS
 from gpucal_flow.record.model import Device, Recording
 from gpucal_flow.record.series import Summary
-from gpucal_flow.report.view import Section
+from gpucal_flow.report import training
+from gpucal_flow.report.view import Section, table_of
 
 _DASH = "\N{EN DASH}"
 _MAX_EVENT_ROWS = 40
@@ -51,10 +52,7 @@ _GPU_COLUMNS: dict[str, Callable[[Device], str | None]] = {
 
 
 def gpu_table(recording: Recording) -> Section:
-    cells = {name: [say(device) for device in recording.devices] for name, say in _GPU_COLUMNS.items()}
-    cells = {name: column for name, column in cells.items() if any(column)}
-    rows = [[cell or _DASH for cell in row] for row in zip(*cells.values(), strict=True)]
-    return Section("GPUs", list(cells), rows)
+    return table_of("GPUs", _GPU_COLUMNS, recording.devices)
 
 
 _BURN_COLUMNS = {
@@ -92,6 +90,7 @@ def folded(recording: Recording, findings: Sequence[Finding]) -> list[Section]:
     unchecked = [[f.title, f.message] for f in findings if f.optional or f.status == "skipped"]
     sections = [
         Section("Drivers and devices", rows=set_up_rows(recording)),
+        training.set_up_section(recording),
         _interconnect(recording),
         Section("Events", ["When", "Where", "What"], _events(recording)),
         Section("Checks that passed", rows=passed),
@@ -112,6 +111,8 @@ def unread_rows(recording: Recording) -> list[list[str]]:
     rows: dict[tuple[str, str], list[str]] = {}
     for key, place, why in [*places, *((key, "host", why) for key, why in recording.host.gaps.items())]:
         rows.setdefault((place, why), []).append(METRICS[key].label if key in METRICS else key)
+    if recording.training and recording.training.gap:
+        rows["training", recording.training.gap] = ["Step phases"]
     return [[", ".join(labels), place, why] for (place, why), labels in rows.items()]
 
 
@@ -125,6 +126,8 @@ def set_up_rows(recording: Recording) -> list[list[str]]:
         *((d.label, " · ".join(filter(None, (d.name, d.uuid, d.pci_bus_id)))) for d in recording.devices),
         ("Host", " · ".join(filter(None, (host.name, host.platform)))),
         *recording.software.items(),
+        ("Git commit", recording.context.git_commit),
+        ("Image", recording.context.image),
         ("Started", recording.started_at and recording.started_at.isoformat(" ", "seconds")),
         ("Interval", recording.interval_s and f"{recording.interval_s:g} s"),
         ("Samples", recording.context.samples_path),

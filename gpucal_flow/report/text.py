@@ -14,6 +14,10 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
     if report.simulated:
         lines.append(("warn", report.simulated))
     lines.append((None, " | ".join(f"{tile.label}: {tile.value}" for tile in report.tiles)))
+    if report.phases:
+        lines.append(
+            (None, "A step: " + ", ".join(f"{part.label} {part.text}" for part in report.phases if part.share))
+        )
     if report.status == "pass" or not report.notes:
         lines.append((report.status, f"[{report.status}] {report.headline}"))
     for note in report.notes[:notes]:
@@ -22,6 +26,8 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
             lines.append((None, f"  -> {note.action}"))
     if notes is not None and (more := len(report.notes) - notes) > 0:
         lines.append((None, f"... and {more} more in the report."))
+    if report.next_time:
+        lines.append((None, f"Next time: {report.next_time.sentence}"))
     return [(status, printable(line)) for status, line in lines]
 
 

@@ -4,9 +4,13 @@ It is stored beside the profile in cards and XCom values, where a later release'
 add fields freely, but never change what one means.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gpucal_flow.record.findings import Status
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,35 @@ class Section:
     code: str | None = None
 
 
+def table_of(title: str, columns: dict[str, Callable[[_T], str | None]], items: Sequence[_T]) -> Section:
+    """A column with nothing in it is left out."""
+    cells = {name: column for name, say in columns.items() if any(column := [say(item) for item in items])}
+    return Section(title, list(cells), [[c or "\N{EN DASH}" for c in row] for row in zip(*cells.values(), strict=True)])
+
+
+@dataclass(frozen=True)
+class Share:
+    """One part of a bar."""
+
+    label: str
+    share: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Band:
+    """A region that the user marked."""
+
+    name: str
+    spans_s: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Advice:
+    sentence: str
+    details: Section
+
+
 @dataclass(frozen=True)
 class Report:
     title: str
@@ -82,3 +115,6 @@ class Report:
     marks: list[Mark]
     tables: list[Section]
     folded: list[Section]
+    phases: list[Share] = field(default_factory=list)
+    bands: list[Band] = field(default_factory=list)
+    next_time: Advice | None = None

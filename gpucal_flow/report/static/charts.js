@@ -107,6 +107,7 @@ function drawHeatStrip(box, chart, profile) {
 
 function mount(box, frame, profile, chart, lines) {
   const upright = { y: MARGIN.top, height: frame.bottom - MARGIN.top };
+  frame.area.prepend(...bandsOf(profile, frame, upright));
   for (const mark of profile.report.marks) {
     const at = frame.x(mark.t_s);
     const width = Math.max(frame.x(mark.end_s ?? mark.t_s) - at, 1);
@@ -140,6 +141,19 @@ function mount(box, frame, profile, chart, lines) {
   frame.root.addEventListener("dblclick", () => zoomTo(null));
 }
 
+// A name is written on the widest of its spans in view, if it fits there.
+function bandsOf(profile, frame, upright) {
+  const clamp = (t) => Math.min(Math.max(frame.x(t), frame.left), frame.right);
+  return (profile.report.bands ?? []).flatMap(({ name, spans_s: spans }, index) => {
+    const boxes = spans.map(([from, to]) => ({ x: clamp(from), width: clamp(to) - clamp(from) })).filter((box) => box.width > 0);
+    const widest = boxes.reduce((a, b) => (b.width > a.width ? b : a), { width: 0 });
+    return [
+      ...boxes.map((box) => svg("rect", { class: "region", x: box.x, width: Math.max(box.width, 1), ...upright })),
+      ...(widest.width > name.length * 3 ? [svg("text", { x: widest.x + 2, y: frame.bottom - 4 - (index % 3) * 12 }, name)] : []),
+    ];
+  });
+}
+
 function moveCursor(a, b) {
   for (const { frame, cursor } of timeline.plots) {
     cursor.setAttribute("x", frame.x(Math.min(a, b)));
@@ -165,7 +179,9 @@ function tipOf(t, frame, profile, chart, lines) {
   });
   const isNear = (mark) => frame.x(t) > frame.x(mark.t_s) - 6 && frame.x(t) < frame.x(mark.end_s ?? mark.t_s) + 6;
   const marks = profile.report.marks.filter(isNear).slice(0, 6).map((mark) => html("div", { class: "event" }, mark.text));
-  return html("div", { class: "tip" }, html("b", {}, formatTime(t, 4)), html("table", {}, rows), marks);
+  const within = (profile.report.bands ?? []).filter((band) => band.spans_s.some(([from, to]) => from <= t && t <= to));
+  const title = [formatTime(t, 4), ...within.map((band) => band.name)].join(" \u00b7 ");
+  return html("div", { class: "tip" }, html("b", {}, title), html("table", {}, rows), marks);
 }
 
 function showTip(event, tip) {

@@ -50,8 +50,7 @@ function redraw() {
       (box) => drawHeatStrip(box, busy, profile)),
     charts(report.charts, "rest", 140),
     report.tables.map((one) => html("section", { class: "gpus" }, table(one.columns, one.rows))),
-    report.folded.map((section) => fold(section.title, section.title,
-      section.rows.length > 0 && table(section.columns, section.rows), section.code && html("pre", {}, section.code))),
+    report.folded.map((section) => fold(section.title, section.title, sectionBody(section))),
   ]);
   plots.forEach((draw) => draw());
   root.style.minHeight = "";
@@ -68,7 +67,7 @@ function header(profile) {
 }
 
 function answer(profile) {
-  const { status, headline, tiles, notes } = profile.report;
+  const { status, headline, tiles, notes, next_time: advice } = profile.report;
   const later = notes.slice(NOTES_ON_FIRST_SCREEN);
   return html("section", { class: `answer ${statusClass(status)}` },
     html("h2", {}, sign(status), html("span", {}, headline)),
@@ -77,13 +76,29 @@ function answer(profile) {
       html("dt", {}, tile.label),
       html("dd", {}, tile.status && sign(tile.status), tile.value),
       html("dd", { class: "muted" }, tile.note)))),
+    phaseBar(profile.report.phases ?? []),
     notes.slice(0, NOTES_ON_FIRST_SCREEN).map((note) => noteOf(note, headline)),
-    later.length > 0 && fold("notes", `${later.length} more`, later.map((note) => noteOf(note, headline))));
+    later.length > 0 && fold("notes", `${later.length} more`, later.map((note) => noteOf(note, headline))),
+    advice && fold("next", [html("b", {}, "Next time: "), advice.sentence], sectionBody(advice.details)));
+}
+
+function phaseBar(phases) {
+  const colour = (index) => seriesClass([1, 0, 4, 2, 7][index % 5]);
+  return phases.length > 0 && html("div", { class: "phases" },
+    html("div", { class: "stack", role: "img", "aria-label": "Where a step's time goes" },
+      phases.map((part, index) => html("span", { class: colour(index), style: `flex-grow:${Number(part.share)}` }))),
+    html("span", { class: "muted" }, "A step"),
+    phases.map((part, index) => part.share > 0 && html("span", {},
+      html("span", { class: `swatch ${colour(index)}` }), `${part.label} `, html("span", { class: "muted" }, part.text))));
+}
+
+function sectionBody({ columns, rows, code }) {
+  return [rows.length > 0 && table(columns, rows), code && html("pre", {}, code)];
 }
 
 function noteOf(note, headline) {
   return html("div", { class: "note" }, sign(note.status), html("div", {},
-    `${note.title}.` !== headline && html("b", {}, note.title),
+    !headline.startsWith(note.title) && html("b", {}, note.title),
     note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
     " ", note.message,
     note.action && html("div", { class: "action" }, note.action)));

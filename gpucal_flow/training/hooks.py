@@ -1,0 +1,203 @@
+"""The three edges of a PyTorch loop: fetching a batch, the backward pass and the optimizer's step.
+
+The Hugging Face Trainer and Lightning go through the same three. torch is handed to us; we never import it.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpucal_flow.record.errors import describe
+from gpucal_flow.record.training import Rank
+from gpucal_flow.training import internals
+from gpucal_flow.training.cuda import Allocator, CudaClock
+from gpucal_flow.training.observer import Observer
+from gpucal_flow.training.tracker import Tracker
+
+_Function = Callable[..., Any]
+
+
+class TorchHooks:
+    def __init__(self, torch: Any, tracker: Tracker, on_step: Callable[[], None]) -> None:
+        self.gap: str | None = None
+        self.observer = Observer(torch)
+        self._torch = torch
+        self._tracker = tracker
+        self._on_step = on_step
+        self._undo = contextlib.ExitStack()
+        self._is_on = False
+        self._allocator: Allocator | None = None
+        self._cuda_clock: CudaClock | None = None
+        self._device: Any = None
+        self._identity: dict[str, Any] = {}
+        self._optimizer_depth = 0
+        self._is_timing_optimizer = False
+        self._leader: int | None = None
+        self._since_leader: set[int] = set()
+
+    def install(self) -> None:
+        """Call again once the compiler has loaded. Hiding from it any sooner would import it, which takes seconds."""
+        if self.gap:
+            return
+        self._undo.close()
+        self._is_on = True
+        try:
+            self._install()
+        except internals.FAULTS as error:
+            self._give_up(error)
+            self._undo.close()
+
+    def remove(self) -> None:
+        with contextlib.suppress(*internals.FAULTS):
+            self.observer.end()
+        self._is_on = False
+        self._undo.close()
+
+    def read_last_memory(self) -> None:
+        with contextlib.suppress(*internals.FAULTS):
+            if self._allocator:
+                self._allocator.read_every_device()
+
+    def step_ended(self) -> None:
+        if self._is_on:
+            self._guarded(self._step_ended)()
+
+    def describe(self, rank: Rank) -> Rank:
+        rank = replace(rank, flops_per_step=self.observer.flops_per_step, **self._identity)
+        rank = self._cuda_clock.describe(rank) if self._cuda_clock else rank
+        rank = self._allocator.describe(rank) if self._allocator else rank
+        return replace(rank, phases_s={}) if self.gap else rank
+
+    def _install(self) -> None:
+        torch, optimizers = self._torch, internals.optimizer_module()
+        self._allocator = self._allocator or Allocator(torch.cuda)
+        loader = torch.utils.data.DataLoader
+        self._wrap(loader, "__init__", None, lambda counts, arguments, _: self.observer.loader_made(arguments[0]))
+        self._wrap(loader, "__iter__", "data", self._left)
+        self._wrap(internals.loader_iterator_class(), "__next__", "data", self._fetched)
+        self._wrap(torch.autograd, "backward", "backward", self._left)
+        for register, hook in (
+            (optimizers.register_optimizer_step_pre_hook, self._optimizer_began),
+            (optimizers.register_optimizer_step_post_hook, self._optimizer_ended),
+        ):
+            self._undo.callback(register(self._hidden(self._guarded(hook))).remove)
+
+    def _wrap(self, owner: Any, name: str, phase: str | None, after: _Function) -> None:
+        original = getattr(owner, name)
+        enter, after = self._hidden(self._guarded(self._tracker.enter)), self._hidden(self._guarded(after))
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            counts, result = phase and enter(phase), None
+            try:
+                result = original(*arguments, **options)
+            finally:
+                if counts or (phase is None and not sys.exc_info()[0]):
+                    after(counts, arguments, result)
+            return result
+
+        # Not recursive: whether the compiler sees what torch calls from here is none of our business.
+        patched = self._hidden(wrapper, recursive=False)
+        setattr(owner, name, patched)
+
+        @self._undo.callback
+        def unwrap() -> None:
+            if getattr(owner, name) is patched:  # under someone else's wrapper, ours stays and passes calls through
+                setattr(owner, name, original)
+
+    def _hidden(self, function: _Function, recursive: bool = True) -> _Function:
+        if internals.COMPILER not in sys.modules:
+            return function
+        return self._torch.compiler.disable(function, recursive=recursive)  # type: ignore[no-any-return]
+
+    def _guarded(self, function: _Function) -> _Function:
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return function(*arguments) if self._is_on else None
+            except internals.FAULTS as error:
+                self._give_up(error)
+
+        return guarded
+
+    def _give_up(self, error: Exception) -> None:
+        self._is_on, self._tracker.on_edge = False, None
+        self.gap = f"this torch could not be followed ({describe(error)})"
+        self._on_step()
+
+    def _left(self, counts: bool, arguments: Any, result: Any) -> None:
+        self._tracker.leave()
+
+    def _fetched(self, counts: bool, arguments: Any, batch: Any) -> None:
+        samples = None if batch is None else _size_of(batch, self._torch.Tensor)
+        self._tracker.leave(samples)
+        if self.observer.is_watching and samples is not None:
+            self.observer.batch_fetched(arguments[0], batch, samples)
+
+    def _optimizer_began(self, optimizer: Any, arguments: Any, options: Any) -> None:
+        if self._optimizer_depth and internals.open_optimizer_steps() <= 1:  # the last one raised
+            self._optimizer_depth = 0
+            if self._is_timing_optimizer:
+                self._tracker.leave()
+        self._optimizer_depth += 1
+        if self._optimizer_depth == 1:
+            self._is_timing_optimizer = self._tracker.enter("optimizer")
+
+    def _optimizer_ended(self, optimizer: Any, arguments: Any, options: Any) -> None:
+        self._optimizer_depth = max(self._optimizer_depth - 1, 0)
+        if self._optimizer_depth:
+            return
+        if self._is_timing_optimizer:
+            self._tracker.leave()
+        if not self._leads(id(optimizer)):
+            return
+        if self._device is None:
+            self._meet(optimizer)
+        elif self.observer.is_watching:
+            self.observer.end()
+        if not self._tracker.is_by_hand:
+            self._tracker.end_step()
+            self._step_ended()
+            self._on_step()
+
+    def _leads(self, optimizer: int) -> bool:
+        """Of several optimizers, as in a GAN, one ends the steps. Another takes over by stepping twice without it."""
+        if self._leader in (None, optimizer) or optimizer in self._since_leader:
+            self._leader = optimizer
+            self._since_leader.clear()
+            return True
+        self._since_leader.add(optimizer)
+        return False
+
+    def _meet(self, optimizer: Any) -> None:
+        torch = self._torch
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if (weight := next(weights, None)) is None:
+            return
+        self._device = device = weight.device
+        self.observer.begin(optimizer, device, lambda: self._tracker.is_inside("backward"))
+        if self.observer.set_up.backend:
+            self._identity["rank"] = torch.distributed.get_rank()
+        if device.type == "cuda":
+            self._cuda_clock = CudaClock(torch.cuda, device, self._tracker)
+            if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
+                self._identity["gpu"] = f"GPU-{uuid}"
+
+    def _step_ended(self) -> None:
+        if self._cuda_clock and self._allocator:
+            self._cuda_clock.step_ended()
+            self._allocator.step_ended(self._device, self._tracker.count)
+
+
+def _size_of(batch: Any, tensor: type) -> int:
+    """The first dimension of its first tensor, or 0."""
+    if isinstance(batch, tensor):
+        shape = batch.shape  # type: ignore[attr-defined]
+        return int(shape[0]) if shape else 0
+    parts = batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ()
+    for part in parts:
+        if size := _size_of(part, tensor):
+            return size
+    return 0

@@ -1,0 +1,60 @@
+"""Every private torch name that we use. If one has moved, phases become a gap and the training goes on."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+# What a moved name looks like. Not Exception: a timeout's signal handler may raise while one of our hooks runs.
+FAULTS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+COMPILER = "torch._dynamo"
+
+
+def loader_iterator_class() -> Any:
+    return sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+
+
+def optimizer_module() -> Any:
+    """Its global hooks are documented, but `torch.optim` does not keep it as an attribute."""
+    return sys.modules["torch.optim.optimizer"]
+
+
+def loader_settings(iterator: Any) -> tuple[Any, dict[str, Any]]:
+    """The dataset, and the SetUp fields of the DataLoader that made this iterator."""
+    workers = iterator._num_workers
+    return iterator._dataset, {
+        "loader_workers": workers,
+        "pin_memory": bool(iterator._pin_memory),
+        "persistent_workers": bool(iterator._persistent_workers),
+        "prefetch_factor": iterator._prefetch_factor if workers else None,
+    }
+
+
+def open_optimizer_steps() -> int:
+    """By the stack, because a step that raises never calls its post-hook."""
+    source, count = optimizer_module().__file__, 0
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == source
+        frame = frame.f_back
+    return count
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    utils = sys.modules.get(f"{COMPILER}.utils")
+    return bool(utils and any(utils.counters.get(kind) for kind in ("frames", "stats")))
+
+
+def tf32_is_on(torch: Any) -> bool:
+    """From 2.9 there are two interfaces, and reading the old one after a use of the new one raises."""
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32) if precision is None else bool(precision == "tf32")
