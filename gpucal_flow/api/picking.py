@@ -16,6 +16,7 @@ from gpucal_flow.record.gpu_specs import gpus_named
 from gpucal_flow.report.picks import price_notes
 from gpucal_flow.sizing import needs
 from gpucal_flow.sizing.live_prices import live_offers
+from gpucal_flow.sizing.memory import estimate
 from gpucal_flow.sizing.needs import Need
 from gpucal_flow.sizing.offers import PROVIDERS, Offer, shipped_offers, unknown_gpu
 from gpucal_flow.sizing.price_file import read_prices
@@ -139,22 +140,23 @@ def _open(source: object) -> Need | Profile:
         return source
     if isinstance(source, (int, float)):
         raise GpucalError(f"a size is given by name: vram_gib={source}")
-    document = source.to_dict() if hasattr(source, "to_dict") and not hasattr(source, "pathspec") else source
-    name = ""
-    if isinstance(source, (str, os.PathLike)) and os.path.exists(path := os.path.expanduser(source)):  # noqa: PTH110, PTH111
-        name = f"{source}: "
-        try:
-            document = files.read_document(Path(path))
-        except GpucalError as error:
-            if files.is_stream(Path(path)):  # it cannot be read again as a log
-                raise GpucalError(f"{name}{error}") from None
-            return load(source)
+    if isinstance(source, (str, os.PathLike)) and os.path.exists(source):  # noqa: PTH110
+        return _open_file(Path(source))
+    document = source.to_dict() if isinstance(source, estimate.Estimate) else source
+    if isinstance(document, Mapping) and document.get("format") == estimate.FORMAT:
+        return needs.from_estimate(document)
+    return load(document)
+
+
+def _open_file(path: Path) -> Need | Profile:
     try:
-        if isinstance(document, Mapping) and document.get("format") == needs.ESTIMATE_FORMAT:
-            return needs.from_estimate(document)
-        return load(document)
+        document = files.read_document(path)
+        if isinstance(document, Mapping):
+            return _open(document)
     except GpucalError as error:
-        raise type(error)(f"{name}{error}") from None
+        if files.is_stream(path) or path.suffix.lower() == ".json":
+            raise GpucalError(f"{path}: {error}") from None
+    return load(path)  # as a log
 
 
 def _names(option: str, value: Names) -> tuple[str, ...]:

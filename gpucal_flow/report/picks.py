@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from datetime import date
 
-from gpucal_flow.record.wording import counted, duration, gib
+from gpucal_flow.record.wording import counted, dollars, duration, gib
 from gpucal_flow.report.view import Section
 from gpucal_flow.sizing import headroom
 from gpucal_flow.sizing.needs import Need
-from gpucal_flow.sizing.offers import Offer, dollars
+from gpucal_flow.sizing.offers import Offer, hourly
 from gpucal_flow.sizing.ranking import RANKS, Candidate, Choice
 from gpucal_flow.sizing.scaling import MEDIAN_ERROR_PCT, Span
 
@@ -31,7 +31,7 @@ def verdict(choice: Choice) -> str:
     if not choice.candidates:
         return "Nothing fits."
     best, *others = choice.candidates
-    said = f"{_named(best.offer)} at {dollars(best.offer.usd_per_hour)} an hour"
+    said = f"{_named(best.offer)} at {hourly(best.offer.usd_per_hour)} an hour"
     unlike = (c for c in others if (c.offer.gpu, c.offer.provider) != (best.offer.gpu, best.offer.provider))
     second = next(unlike, others[0] if others else None)
     if second is None:
@@ -42,7 +42,7 @@ def verdict(choice: Choice) -> str:
         cheaper = best.offer.usd_per_hour < second.offer.usd_per_hour
         return f"{said} ties with {rival}, and {'costs less an hour' if cheaper else 'its card is no larger'}."
     if choice.rank == "hour":
-        return f"{said} is the cheapest by the hour: {1 - ours / theirs:.0%} less than {rival} at {dollars(theirs)}."
+        return f"{said} is the cheapest by the hour: {1 - ours / theirs:.0%} less than {rival} at {hourly(theirs)}."
     by_cost = choice.rank == "cost"
     won, lost = (c.run_usd if by_cost else c.run_s for c in (best, second))
     say = _usd if by_cost else _time
@@ -98,7 +98,7 @@ def _row(candidate: Candidate, need: Need) -> list[str]:
         f"{gib(offer.gpu.memory_mib)} GiB{tight}",
         f"{offer.cpus:g}" if offer.cpus else _UNKNOWN,
         f"{offer.ram_gib:,.0f} GiB" if offer.ram_gib else _UNKNOWN,
-        dollars(offer.usd_per_hour),
+        hourly(offer.usd_per_hour),
         _time(candidate.run_s),
         _usd(candidate.run_usd),
     ]

@@ -9,7 +9,7 @@ from gpucal_flow.record.model import Recording
 from gpucal_flow.record.wording import counted
 from gpucal_flow.report.view import Section
 from gpucal_flow.sizing.advice import Advice, Amount, Cheaper, advise
-from gpucal_flow.sizing.offers import dollars
+from gpucal_flow.sizing.offers import hourly
 from gpucal_flow.sizing.usage import DOUBTS
 
 _DASH = "\N{EN DASH}"
@@ -33,8 +33,8 @@ def next_time(recording: Recording, findings: Sequence[Finding]) -> tuple[str, S
         rows[1][-1] = f"over {_figure(card_gib)} GiB"
     if cheaper := advice.cheaper:
         offer = cheaper.offer
-        there = f"{dollars(offer.usd_per_hour)} on {offer.label} ({offer.priced_on})"
-        rows.append(["List price an hour", dollars(cheaper.now_usd_per_hour), _DASH, there])
+        there = f"{hourly(offer.usd_per_hour)} on {offer.label} ({offer.priced_on})"
+        rows.append(["List price an hour", hourly(cheaper.now_usd_per_hour), _DASH, there])
     write = _LINES_TO_PASTE.get(recording.context.orchestrator or "")
     code = write(advice, recording) if write else None
     return _sentence(advice), Section("Next time", ["Next time", "Requested", "Used", "Suggested"], rows, code)
@@ -78,7 +78,7 @@ def _changes(advice: Advice) -> list[str]:
 def _saving(cheaper: Cheaper) -> str:
     offer, now = cheaper.offer, cheaper.now_usd_per_hour
     return (
-        f"it would fit on the {offer.gpu.name}, which saves about {dollars(now - offer.usd_per_hour)} an hour "
+        f"it would fit on the {offer.gpu.name}, which saves about {hourly(now - offer.usd_per_hour)} an hour "
         f"({1 - offer.usd_per_hour / now:.0%}) and costs less a run unless it takes "
         f"{now / offer.usd_per_hour:.1f} times as long (estimate: {cheaper.slowdown.low:.1f} to "
         f"{cheaper.slowdown.high:.1f} times)"

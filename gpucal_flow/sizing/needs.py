@@ -11,11 +11,13 @@ from gpucal_flow.record.training import Training
 from gpucal_flow.record.wording import counted
 from gpucal_flow.sizing.advice import advise, with_host_margin
 from gpucal_flow.sizing.headroom import CONTEXT_GIB
+from gpucal_flow.sizing.memory.estimate import VERSION
 from gpucal_flow.sizing.scaling import Pace
 from gpucal_flow.sizing.usage import DOUBTS, Doubt, Usage, usage_of
 
-ESTIMATE_FORMAT, _ESTIMATE_VERSION = "gpucal.estimate", 1
 MOST_GIB = 1e6
+# A run that needs this many times its estimate is not the job that was estimated.
+_DISPROVED = 1.25
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Need:
 
 
 def from_estimate(document: Mapping[str, object]) -> Need:
-    if as_count("the estimate's version", document.get("version", 1)) > _ESTIMATE_VERSION:
+    if as_count("the estimate's version", document.get("version", 1)) > VERSION:
         raise GpucalError(f"this estimate has version {document['version']}: upgrade gpucal-flow to read it")
     return Need(
         required_gib=as_number("the estimate's required_gib", document.get("required_gib"), 0.001, MOST_GIB),
@@ -96,11 +98,16 @@ def _in_doubt(need: Need, usage: Usage, doubt: Doubt, weaker: Need | None) -> Ne
         note = f"No smaller card is listed, because {why}. Add an estimate, or give --vram-gib."
         return replace(need, notes=(note,))
     seen_gib = 0 if doubt == "preallocated" else usage.required_gib or 0
-    if seen_gib > weaker.required_gib:
-        return replace(need, required_gib=seen_gib, notes=(f"It already used more than was estimated, and {why}.",))
-    note = f"The estimate stands, because {why}."
-    gpus = max(need.gpus, weaker.gpus)
-    return replace(need, required_gib=weaker.required_gib, evidence=weaker.evidence, gpus=gpus, notes=(note,))
+    if seen_gib > _DISPROVED * weaker.required_gib:
+        note = f"No smaller card is listed: the job has already outgrown its estimate, and {why}."
+        return replace(need, notes=(note,))
+    return replace(
+        need,
+        required_gib=max(weaker.required_gib, seen_gib),
+        evidence=weaker.evidence,
+        gpus=max(need.gpus, weaker.gpus),
+        notes=(f"The estimate stands{', raised to what was seen' * (seen_gib > weaker.required_gib)}, because {why}.",),
+    )
 
 
 def on_gpus(need: Need, gpus: int) -> Need:

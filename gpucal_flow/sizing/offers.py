@@ -63,5 +63,6 @@ def unknown_gpu(name: str) -> GpucalError:
     return GpucalError(f"unknown GPU {name!r}; {hint}")
 
 
-def dollars(usd: float) -> str:
-    return f"${usd:,.0f}" if usd >= 100 else f"${usd:.2f}"
+def hourly(usd: float) -> str:
+    """With its cents, by which offers differ."""
+    return f"${usd:,.2f}"

@@ -5,7 +5,7 @@ import difflib
 import functools
 import re
 from collections.abc import Callable, Iterator
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
 from gpucal_flow.record.errors import GpucalError
@@ -34,6 +34,7 @@ _COLUMNS = {
     "date": "priced_on snapshot_date",
 }
 _EMPTY = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
+_SUMMARIES = ("total", "totals", "subtotal", "grand total", "sum", "average")
 _UNITS = {
     "usd_per_hour": r"(US)?\$|USD|(/|per )\s*(hour|hr|h)$",
     "memory_mib": "MiB$",
@@ -42,6 +43,7 @@ _UNITS = {
     "gpu_count": "x$",
 }
 _SPREADSHEET_EPOCH = date(1899, 12, 30)
+_DATE_FORMATS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %b %y", "%d %m %y", "%m %d %y")
 
 Cells = dict[str, str]
 
@@ -81,7 +83,7 @@ def _offers(table: Table, header: Row, places: dict[str, int]) -> Iterator[Offer
     for count, (line, cells) in enumerate(table.rows):
         if count >= _MOST_ROWS:
             raise GpucalError(f"it has over {_MOST_ROWS:,} rows")
-        if cells == header.cells or (cells[0].startswith("#") and not any(cells[1:])):
+        if cells == header.cells or _is_no_machine(cells, places["gpu"]):
             continue
         try:
             if any(cells[len(header.cells) :]):
@@ -108,6 +110,14 @@ def _places(header: Row) -> dict[str, int]:
         if nearest and _BY_KEY[nearest[0]] not in places:
             raise GpucalError(f"unknown column {heading!r}; did you mean {_BY_KEY[nearest[0]]}?")
     return places
+
+
+def _is_no_machine(cells: list[str], gpu_place: int) -> bool:
+    """A total, a comment or a row of units."""
+    first = next(filter(None, cells))
+    if first.lower().rstrip(":") in _SUMMARIES or (first.startswith("#") and not any(cells[1:])):
+        return True
+    return not any(cells[gpu_place : gpu_place + 1]) and not re.search(r"\d", "".join(cells))
 
 
 def _row_offers(cells: Cells, table: Table, has_count: bool) -> Iterator[Offer]:
@@ -160,14 +170,14 @@ def _spec(name: str, reported_mib: float | None, advertised_gb: float | None, ca
     raise GpucalError(f"{unknown_gpu(name)} (for another card, give its memory_mib)")
 
 
+@functools.lru_cache(maxsize=256)
 def _day(text: str) -> date | None:
     """None for a date that can be read in two ways: it only labels the price, so it is not worth a refusal."""
     if re.fullmatch(r"[3-6]\d{4}(\.\d+)?", text):
         return _SPREADSHEET_EPOCH + timedelta(days=int(text[:5]))
-    numbers = [int(part) for part in re.findall(r"\d{1,4}", text)[:3]]
+    parts = " ".join(number or month for number, month in re.findall(r"(\d+)|([A-Za-z]{3})[A-Za-z]*", text)[:3])
     days = set()
-    for order in ((0, 1, 2), (2, 1, 0), (2, 0, 1)) if len(numbers) == 3 and not re.search("[a-z]{3}", text) else ():
+    for pattern in _DATE_FORMATS:
         with contextlib.suppress(ValueError):
-            days.add(date(*(numbers[index] for index in order)))
-    days = {day for day in days if day.year >= 2000}
+            days.add(datetime.strptime(parts, pattern).date())
     return days.pop() if len(days) == 1 else None

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpucal_flow.record.gpu_specs import GpuSpec, gpus_named
-from gpucal_flow.record.wording import counted, duration, gib
+from gpucal_flow.record.wording import counted, dollars, duration, gib
 from gpucal_flow.sizing import headroom
 from gpucal_flow.sizing.needs import Need
-from gpucal_flow.sizing.offers import Offer, dollars
+from gpucal_flow.sizing.offers import Offer, hourly
 from gpucal_flow.sizing.scaling import Span, slowdown
 
 MEMORY = "--vram-gib"
@@ -155,7 +155,7 @@ def _relax(options: tuple[str, ...], candidate: Candidate) -> str:
     verbs = {"--spot": "add --spot", "--bf16": "add --no-bf16"}
     what = " and ".join(verbs.get(option, f"relax {option}") for option in options)
     machine = f"{offer.label} ({counted(offer.gpu_count, 'GPU')}, {offer.gpu.name})"
-    price = f"{dollars(offer.usd_per_hour)} an hour"
+    price = f"{hourly(offer.usd_per_hour)} an hour"
     if candidate.run_s and candidate.run_usd:
         price += f", and up to {dollars(candidate.run_usd.high)} and {duration(candidate.run_s.high)} a run"
     return f"{what[0].upper()}{what[1:]}: {machine} would fit, at {price}."

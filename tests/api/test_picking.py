@@ -101,7 +101,8 @@ def test_fewer_gpus_than_a_job_was_sharded_over_must_hold_all_of_it(pick):
     [
         (60, {}, 13.2, "measured"),
         (60, {"seconds": 5}, 60, "formula"),
-        (5, {"seconds": 5}, 13.2, "measured"),
+        (12, {"seconds": 5}, 13.2, "formula"),
+        (5, {"seconds": 5}, 79.18, "measured"),
         (20, {"gpu_gib": (60,), "software": {"jax": "0.6"}}, 20, "formula"),
         (20, {"state": "failed", "error": "CUDA out of memory"}, 87.1, "measured"),
         (20, {"gpu_gib": ()}, 20, "formula"),

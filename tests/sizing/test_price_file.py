@@ -34,7 +34,8 @@ def test_a_clean_file(read):
         ("Our fleet,,\n\n" + CLEAN + ",,,,,\n", "utf-8"),
         ("Cloud;Instance Type;GPU Name;GPUs;Price ($/h);Date\nlab;n1;a100-80gb;8,0;1.012,50 $;20.07.2026", "cp1252"),
         ('date,price,gpus,gpu,name,provider\n7/20/2026,"$1,012.50",8,NVIDIA A100 80 GB,n1,lab\n', "utf-8"),
-        (CLEAN.replace("2026-07-20", "46223"), "utf-8"),
+        (CLEAN.replace("\nlab", "\n,,,,USD/h,\nlab") + "Total,,,8,1012.5,\n", "utf-8"),
+        *((CLEAN.replace("2026-07-20", day), "utf-8") for day in ("46223", "20-Jul-26", '"July 20, 2026"')),
     ],
 )
 def test_a_file_as_spreadsheets_save_it_reads_like_the_clean_one(read, text, encoding):
