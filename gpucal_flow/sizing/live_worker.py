@@ -21,7 +21,7 @@ _VAST_QUERIES_AT_ONCE = 4
 _PRINTING = threading.Lock()
 
 
-class _VerifiedHosts(vastai.VastAIProvider):
+class _VerifiedHosts(vastai.VastAIProvider):  # type: ignore[misc, unused-ignore]
     """Asks for verified hosts, the cheapest first, and does not take it on trust that the answer holds no others."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class _VerifiedHosts(vastai.VastAIProvider):
     @staticmethod
     def satisfies_filters(offer: dict[str, Any], filters: Mapping[str, Any]) -> bool:
         is_verified = offer.get("verification", "verified") == "verified"
-        return is_verified and vastai.VastAIProvider.satisfies_filters(offer, filters)
+        return is_verified and bool(vastai.VastAIProvider.satisfies_filters(offer, filters))
 
 
 def main(request_json: str) -> None:
