@@ -1,7 +1,8 @@
 """A choice of machines, in words and as a table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import date
+from functools import partial
 
 from gpucal_flow.record.wording import counted, dollars, duration, gib
 from gpucal_flow.report.view import Section
@@ -45,7 +46,7 @@ def verdict(choice: Choice) -> str:
         return f"{said} is the cheapest by the hour: {1 - ours / theirs:.0%} less than {rival} at {hourly(theirs)}."
     by_cost = choice.rank == "cost"
     won, lost = (c.run_usd if by_cost else c.run_s for c in (best, second))
-    say = _usd if by_cost else _time
+    say = partial(_about, dollars if by_cost else duration)
     overlap = " The ranges overlap, so measure both before you commit." if won and lost and won.high > lost.low else ""
     likely = "cheapest for the run" if by_cost else "fastest"
     return f"{said} is likely the {likely}: {say(won)}, against {say(lost)} on {rival}.{overlap}"
@@ -99,8 +100,8 @@ def _row(candidate: Candidate, need: Need) -> list[str]:
         f"{offer.cpus:g}" if offer.cpus else _UNKNOWN,
         f"{offer.ram_gib:,.0f} GiB" if offer.ram_gib else _UNKNOWN,
         hourly(offer.usd_per_hour),
-        _time(candidate.run_s),
-        _usd(candidate.run_usd),
+        _range(duration, candidate.run_s),
+        _range(dollars, candidate.run_usd),
     ]
 
 
@@ -108,9 +109,9 @@ def _named(offer: Offer) -> str:
     return f"{offer.label} ({offer.gpu_count} x {offer.gpu.name})"
 
 
-def _time(span: Span | None) -> str:
-    return " to ".join(dict.fromkeys((duration(span.low), duration(span.high)))) if span else _UNKNOWN
+def _range(say: Callable[[float], str], span: Span | None) -> str:
+    return " to ".join(dict.fromkeys((say(span.low), say(span.high)))) if span else _UNKNOWN
 
 
-def _usd(span: Span | None) -> str:
-    return " to ".join(dict.fromkeys((dollars(span.low), dollars(span.high)))) if span else _UNKNOWN
+def _about(say: Callable[[float], str], span: Span | None) -> str:
+    return f"about {say(span.likely)} ({_range(say, span)})" if span and span.low < span.high else _range(say, span)
