@@ -54,7 +54,7 @@ def _find(source: Any, columns: str | Sequence[str] | None, interval_s: float | 
         return files.parse_text(source)
     if isinstance(source, str) and _URL.match(source):
         raise GpucalError("for a URL, pass Airflow's ObjectStoragePath(url), or download the file first")
-    if hasattr(source, "pathspec") or (isinstance(source, str) and _is_pathspec(source)):
+    if hasattr(source, "pathspec") or (isinstance(source, str) and is_pathspec(source)):
         with needs_extra("metaflow", package="metaflow", purpose=f"{_name_of(source)} is no file, and a pathspec"):
             from gpucal_flow.stores.metaflow_tasks import find_profile
         return find_profile(source)
@@ -83,7 +83,7 @@ def _is_json_text(text: str) -> bool:
     return text.lstrip().startswith(("{", files.BASE64_START))
 
 
-def _is_pathspec(text: str) -> bool:
+def is_pathspec(text: str) -> bool:
     return bool(_PATHSPEC.fullmatch(text)) and not os.path.isfile(text)  # noqa: PTH113
 
 

@@ -1,15 +1,25 @@
-"""gpucal report: show a saved profile."""
+"""gpucal report: show a saved profile, a log, or a whole Metaflow run."""
 
 import io
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import click
 
+from gpucal_flow.api.flow_run import load_run
 from gpucal_flow.api.loading import load
-from gpucal_flow.api.result import redacted, report_of
+from gpucal_flow.api.result import Profile, recording_of, redacted, report_of
 from gpucal_flow.cli import output
 from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.report.view import Report
 from gpucal_flow.stores.files import write_atomically
+
+
+class Result(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+    def to_html(self) -> str: ...
 
 
 @click.command()
@@ -17,27 +27,50 @@ from gpucal_flow.stores.files import write_atomically
 @click.option("--html", type=output.FILE, help="Write the report as one offline page.")
 @click.option("--png", type=output.FILE, help="Write the charts as an image.")
 @click.option("--pdf", type=output.FILE, help="Write the charts as a PDF.")
+@click.option("--columns", metavar="NAMES", help="A log's columns, as given to nvidia-smi's --query-gpu.")
+@click.option("--interval", metavar="SECONDS", help="The time between the polls of a log that has no timestamps.")
 @click.option("--redact", "hide_names", is_flag=True, help="Hash UUIDs and the host's name, for sharing.")
 @output.json_option
-def report(source: str, html: Path | None, png: Path | None, pdf: Path | None, hide_names: bool, as_json: bool) -> None:
-    """Show SOURCE: a saved profile, or a Metaflow task such as TrainFlow/812/train/3."""
-    profile = redacted(load(source)) if hide_names else load(source)
-    for path in (html, png, pdf):
-        if path and path.exists() and Path(source).exists() and path.samefile(source):
-            raise GpucalError(f"{path} is the profile itself, and would be overwritten")
-    if html:
-        with output.writing(html):
-            write_atomically(html, profile.to_html().encode())
+def report(
+    source: str, html: Path | None, png: Path | None, pdf: Path | None, hide_names: bool, as_json: bool, **log: Any
+) -> None:
+    """Show SOURCE: a saved profile, an nvidia-smi CSV log, a Metaflow task (TrainFlow/812/train/3) or a whole run."""
+
+    def prepared(profile: Profile) -> Profile:
+        return redacted(profile) if hide_names else profile
+
+    refuse_to_overwrite([source], [html, png, pdf])
+    if not any(log.values()) and (run := load_run(source, prepared)):
+        if png or pdf:
+            raise GpucalError(f"--png and --pdf draw one task: name one, as in {run.to_dict()['tasks'][0]['task']}")
+        show(run, run.view(), html, as_json)
+        return
+    profile = prepared(load(source, **log))
     for kind, path in (("png", png), ("pdf", pdf)):
         if path:
             image = io.BytesIO()
             profile.plot().savefig(image, format="pdf" if path.suffix.lower() == ".pdf" else kind, dpi=110)
             with output.writing(path):
                 write_atomically(path, image.getvalue())
+    show(profile, report_of(profile), html, as_json)
+    if not as_json and (notes := recording_of(profile).driver.notes):
+        output.say()
+        output.say(" ".join(notes), "dim")
+
+
+def show(result: Result, view: Report, html: Path | None, as_json: bool) -> None:
+    if html:
+        with output.writing(html):
+            write_atomically(html, result.to_html().encode())
     if as_json:
-        output.print_json(profile.to_dict())
+        output.print_json(result.to_dict())
     else:
-        view = report_of(profile)
         output.print_summary(view)
         for table in view.tables:
             output.print_table(table)
+
+
+def refuse_to_overwrite(sources: Sequence[str], paths: Sequence[Path | None]) -> None:
+    for path in filter(None, paths):
+        if path.is_file() and any(os.path.isfile(source) and path.samefile(source) for source in sources):  # noqa: PTH113
+            raise GpucalError(f"{path} is what is being read, and would be overwritten")

@@ -1,5 +1,8 @@
 """Finds a Metaflow task's own profile: in its artifact or, if it was killed, in its card."""
 
+import ast
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,30 +10,64 @@ import metaflow
 from metaflow.cards import get_cards
 from metaflow.exception import MetaflowException, MetaflowNotFound
 
-from gpucal_flow.record.errors import GpucalError
+from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.stores import outerbounds
 from gpucal_flow.stores.files import parse_text
 
 CARD_TYPE = "gpucal"
 DEFAULT_PREFIX = "gpu_profile_"
+NOT_PROFILED = "it has no GPU profile of its own; is the step decorated with @gpu_profile?"
 _TASKS_NAMED = 5
+# A flow that has failed this often since its last success has changed too much to compare with it.
+_RUNS_SEARCHED = 100
 
 
 def find_profile(source: Any) -> object:
     """`source` is a Task, Step or Run, or the pathspec of one. The last two must have one profiled task."""
-    try:
+    with _asking_metaflow():
         found = _from_pathspec(source) if isinstance(source, str) else source
         profiles = {t.pathspec: p for t in _tasks(found) if (p := own_profile(t)) is not None}
-    except MetaflowNotFound:
-        raise GpucalError("there is no such file, and Metaflow knows no such run or task") from None
-    except MetaflowException as error:
-        raise GpucalError(f"Metaflow could not open it: {' '.join(str(error).split())}") from None
     if len(profiles) == 1:
         return next(iter(profiles.values()))
     if not profiles:
-        raise GpucalError("it has no GPU profile of its own; is the step decorated with @gpu_profile?")
+        raise GpucalError(NOT_PROFILED)
     names = ", ".join(sorted(profiles)[:_TASKS_NAMED]) + (", ..." if len(profiles) > _TASKS_NAMED else "")
     raise GpucalError(f"it has {len(profiles)} profiled tasks; name one of them: {names}")
+
+
+def every_profile(pathspec: str, unreadable: dict[str, str]) -> Iterator[tuple[str, str | None, object]]:
+    """(task, foreach input, profile) for each attempt under a run or a step. One bad task goes into `unreadable`."""
+    with _asking_metaflow():
+        for task in _tasks(_from_pathspec(pathspec)):
+            try:
+                profiles = list(_attempts(task))
+            except Exception as error:  # noqa: BLE001
+                unreadable[task.pathspec] = describe(error)
+            else:
+                yield from ((task.pathspec, _foreach_place(task)[0], profile) for profile in profiles)
+
+
+def profile_in_last_run(pathspec: str) -> tuple[object, bool]:
+    """That of a task's counterpart in the namespace's last successful run, and whether both had the same input."""
+    flow, run_id, step, _ = pathspec.split("/")
+    task = _from_pathspec(pathspec)
+    last = None
+    with contextlib.suppress(MetaflowNotFound):
+        runs = itertools.islice(metaflow.Flow(flow), _RUNS_SEARCHED)
+        last = next((r for r in runs if r.id != run_id and _branch(r) == _branch(task) and r.successful), None)
+    if last is None:
+        raise GpucalError("this flow has no earlier successful run")
+    if step not in last:
+        raise GpucalError(f"the last successful run, {last.pathspec}, has no step {step}")
+    wanted = _foreach_place(task)
+    # The same input in the same place is best, then the same input anywhere, then the same place.
+    likeness = ((tuple(a == b for a, b in zip(_foreach_place(t), wanted, strict=True)), t) for t in last[step])
+    (is_same_input, is_same_place), match = max(likeness, key=lambda pair: pair[0])
+    if not is_same_place and not (is_same_input and wanted[0]):
+        raise GpucalError(f"the last successful run, {last.pathspec}, has no task for {wanted[0] or 'this place'}")
+    if (profile := own_profile(match)) is None:
+        raise GpucalError(f"{match.pathspec}, in the last successful run, has no GPU profile")
+    return profile, is_same_input
 
 
 def own_profile(task: Any) -> object | None:
@@ -58,6 +95,43 @@ def latest_card(task: Any, up_to_attempt: int) -> dict[str, Any] | None:
         if isinstance(payload, dict) and (payload["context"]["attempt"] or 0) <= up_to_attempt:
             payloads.append(payload)
     return max(payloads, key=lambda p: (p["context"]["attempt"] or 0, p["state"] != "running"), default=None)
+
+
+@contextlib.contextmanager
+def _asking_metaflow() -> Iterator[None]:
+    try:
+        yield
+    except MetaflowNotFound:
+        raise GpucalError("there is no such file, and Metaflow knows no such run or task") from None
+    except MetaflowException as error:
+        raise GpucalError(f"Metaflow could not open it: {' '.join(str(error).split())}") from None
+
+
+def _attempts(task: Any) -> Iterator[object]:
+    """An attempt that left nothing, or @catch's last one, shows the profile of the one before, which counts once."""
+    seen = set()
+    for attempt in range(task.current_attempt, -1, -1):
+        profile: Any = own_profile(metaflow.Task(task.pathspec, attempt=attempt, _namespace_check=False))
+        if profile is not None and (made_in := profile.get("context", {}).get("attempt")) not in seen:
+            seen.add(made_in)
+            yield profile
+
+
+def _foreach_place(task: Any) -> tuple[str | None, str | None]:
+    """Its input, such as "sizes=7b", and its indices. A clone's metadata may not say, and its origin's does."""
+    metadata = task.metadata_dict
+    if "foreach-execution-path" not in metadata and (origin := task.origin_pathspec):
+        return _foreach_place(_from_pathspec(origin))
+    inputs = metadata.get("foreach-stack")
+    if isinstance(inputs, str):  # a list, which the metadata service gives as text
+        with contextlib.suppress(ValueError, SyntaxError):
+            inputs = ast.literal_eval(inputs)
+    return ", ".join(inputs) if isinstance(inputs, list) else inputs, metadata.get("foreach-execution-path")
+
+
+def _branch(run_or_task: Any) -> set[str]:
+    """@project's branches of one flow share its name."""
+    return {tag for tag in run_or_task.system_tags if tag.startswith(("project:", "project_branch:"))}
 
 
 def _cards(task: Any) -> list[Any]:

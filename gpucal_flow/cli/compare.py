@@ -1,0 +1,25 @@
+"""gpucal compare: did a run get worse than its baseline?"""
+
+from pathlib import Path
+
+import click
+
+from gpucal_flow.api import comparing
+from gpucal_flow.cli import output
+from gpucal_flow.cli.report import refuse_to_overwrite, show
+
+_EXIT_CODES = {"warn": 1, "unknown": 3}
+
+
+@click.command()
+@click.argument("baseline")
+@click.argument("new")
+@click.option("--html", type=output.FILE, help="Write both runs, overlaid, as one offline page.")
+@click.option("--fail-on-regression", is_flag=True, help="Exit with 1 on a regression, or 3 if nothing was compared.")
+@output.json_option
+def compare(baseline: str, new: str, html: Path | None, fail_on_regression: bool, as_json: bool) -> int:
+    """Compare NEW with BASELINE. Each is a saved profile, a Metaflow task or an nvidia-smi CSV log."""
+    refuse_to_overwrite([baseline, new], [html])
+    comparison = comparing.compare(baseline, new)
+    show(comparison, comparing.view_of(comparison), html, as_json)
+    return _EXIT_CODES.get(comparison.status, 0) if fail_on_regression else 0

@@ -1,0 +1,129 @@
+"""baseline="last": the same step of the last successful run, fetched beside the work by a process of its own.
+
+Not a thread: Metaflow's client has global state and takes locks, and the step may use it too, or fork.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from typing import IO, Any
+
+import metaflow
+
+from gpucal_flow.api.loading import load
+from gpucal_flow.api.result import Profile, recording_of
+from gpucal_flow.diagnosis.regressions import TOPIC, compared
+from gpucal_flow.record import codec
+from gpucal_flow.record.errors import GpucalError, describe
+from gpucal_flow.record.findings import Finding
+from gpucal_flow.record.model import Recording
+from gpucal_flow.record.recorder import Detail, coarsened
+from gpucal_flow.stores.metaflow_runs import profile_in_last_run
+
+# Counted from the step's start, so a step that runs for longer than this is never kept waiting.
+PATIENCE_S = 10.0
+# The look-up ends itself by then, even if the step was killed.
+_LONGEST_LOOK_UP_S = 300
+_BOOT = (
+    "import json, sys; orders = json.loads(sys.argv[1]); sys.path[:] = orders.pop('path'); "
+    "from gpucal_flow.metaflow.baseline import main; main(**orders)"
+)
+
+
+class Baseline:
+    """Nothing here raises: a baseline that cannot be had is a finding that says why."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
+        self._search: tuple[subprocess.Popen[bytes], IO[bytes], float] | None = None
+        self._problem: str | None = None
+
+    def look_up(self) -> None:
+        if not self._wanted:
+            return
+        try:
+            orders = {
+                "path": sys.path,
+                "metadata": metaflow.get_metadata(),
+                "namespace": metaflow.get_namespace(),
+                "pathspec": metaflow.current.pathspec,
+            }
+            answer = tempfile.TemporaryFile()  # noqa: SIM115
+            command = [sys.executable, "-c", _BOOT, json.dumps(orders, default=str)]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=answer, stderr=subprocess.DEVNULL)
+            self._search = (process, answer, time.monotonic() + PATIENCE_S)
+        except Exception as error:  # noqa: BLE001
+            self._problem = f"the search could not start ({describe(error)})"
+
+    def added_to(self, profile: Profile) -> Profile:
+        if self._search is None and self._problem is None:
+            return profile
+        recording = recording_of(profile)
+        try:
+            answer = self._answer()
+            findings = findings_against(codec.decode(answer["profile"])[0], recording, answer["is_same_input"])
+        except Exception as error:  # noqa: BLE001
+            findings = [_not_compared(str(error) if isinstance(error, GpucalError) else describe(error))]
+        return Profile(recording, [*profile.findings, *findings])
+
+    def _answer(self) -> dict[str, Any]:
+        if self._search is None:
+            raise GpucalError(self._problem)
+        process, file, deadline_s = self._search
+        with file:
+            try:
+                process.wait(max(deadline_s - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                raise GpucalError("the step ended before Metaflow had answered") from None
+            file.seek(0)
+            text = file.read()
+        answer: dict[str, Any] = json.loads(text) if text else {"problem": "the search ended without an answer"}
+        if "problem" in answer:
+            raise GpucalError(answer["problem"])
+        return answer
+
+
+def findings_against(before: Recording, after: Recording, is_same_input: bool = True) -> list[Finding]:
+    """Those that are worth a place on the new run's own card."""
+    if after.state != "finished":
+        return [_not_compared("this task did not finish")]
+    if before.simulated != after.simulated:
+        return [_not_compared("one of the two runs is simulated")]
+    findings = compared(before, after).findings
+    if findings[0].status == "unknown":
+        return [_not_compared(f"against {before.context.task}, {findings[0].message.lower().rstrip('.')}")]
+    caveat = "" if is_same_input else " It is in the same place of the foreach, but had another input."
+    against = f"The baseline is {before.context.task}.{caveat}"
+    return [
+        replace(f, message=f"{f.message} {against}", status="info" if f.status == "warn" and caveat else f.status)
+        for f in findings
+    ]
+
+
+def _not_compared(why: str) -> Finding:
+    return Finding("baseline", "info", "Not compared with a baseline", f"{why[:1].upper()}{why[1:]}.", topic=TOPIC)
+
+
+def main(metadata: str, namespace: str | None, pathspec: str) -> None:
+    """In the searching process. Its answer is all that goes to standard output."""
+    with contextlib.suppress(AttributeError, OSError):
+        signal.alarm(_LONGEST_LOOK_UP_S)
+    out = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        metaflow.metadata(metadata)
+        metaflow.namespace(namespace)
+        document, is_same_input = profile_in_last_run(pathspec)
+        summary = coarsened(recording_of(load(document)), Detail(1, ()))
+        answer = {"profile": codec.encode(summary, []), "is_same_input": is_same_input}
+    except Exception as error:  # noqa: BLE001
+        answer = {"problem": str(error) if isinstance(error, GpucalError) else describe(error)}
+    with out:
+        json.dump(answer, out)

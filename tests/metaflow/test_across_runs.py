@@ -1,0 +1,111 @@
+"""baseline="last", and the report of a whole run."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from gpucal_flow.metaflow import baseline
+from gpucal_flow.record.model import Context
+from tests.support import simulation
+from tests.support.flows import Flow
+
+# The inputs named in SLOW take longer over a step, and the one named in RETRY fails once.
+FLOW = """
+from gpucal_flow.metaflow import baseline
+baseline.PATIENCE_S = 250  # on a loaded machine
+
+class F(FlowSpec):
+    @step
+    def start(self):
+        self.models = os.environ["MODELS"].split()
+        self.next(self.train, foreach="models")
+
+    @gpu_profile(baseline="last", interval=0.1, price_per_hour=3600)
+    @retry(times=1, minutes_between_retries=0)
+    @resources(gpu=1)
+    @step
+    def train(self):
+        wait_for_card()
+        assert current.retry_count or self.input != os.environ.get("RETRY")
+        for _ in range(60):
+            time.sleep(0.1 if self.input in os.environ.get("SLOW", "") else 0.04)
+            gc.step()
+        self.next(self.join)
+
+    @step
+    def join(self, inputs):
+        self.next(self.end)
+
+    @step
+    def end(self):
+        assert not os.environ.get("FAIL")
+"""
+COMPARED = """{task.data.gpu_profile_data["gpucal"]["context"]["task"]: [task.index, [[f.id, f.status, f.message]
+    for f in gc.load(task).findings if f.topic == "comparison"]] for task in run["train"]}"""
+
+
+def run(flow, succeeds=True, **environment):
+    """Returns each task's pathspec and the findings of its comparison, in the order of the foreach."""
+    before, flow.environment = flow.environment, flow.environment | environment
+    flow.run(succeeds=succeeds)
+    flow.environment = before
+    found = sorted(flow.ask(COMPARED).items(), key=lambda item: item[1][0])
+    return [(task, findings) for task, (_, findings) in found]
+
+
+def test_a_task_is_compared_with_its_counterpart_and_the_run_is_ranked(driver, gpucal, tmp_path):
+    flow = Flow(tmp_path, FLOW)
+    (first_a, alone), (first_b, _) = run(flow, MODELS="a b")
+    assert alone == [["baseline", "info", "This flow has no earlier successful run."]]
+    run(flow, succeeds=False, MODELS="b", SLOW="b", FAIL="1")
+
+    (_, b), (_, c), (task_a, a) = run(flow, MODELS="b c a", SLOW="bc", RETRY="a")
+    assert b[0][:2] == ["step-time-regression", "warn"]
+    assert f"The baseline is {first_b}." in b[0][2]
+    assert (c[0][:2], "had another input" in c[0][2]) == (["step-time-regression", "info"], True)
+    assert {status for _, status, _ in a} <= {"pass", "skipped"}
+    assert f"The baseline is {first_a}." in a[0][2]
+
+    pathspec = task_a.rsplit("/", 2)[0]
+    whole = json.loads(gpucal("report", pathspec, "--json", "--html", "run.html").stdout)
+    attempts = sorted((task["foreach"], task["attempt"], task["state"]) for task in whole["tasks"])
+    assert attempts == [
+        ("models=a", 0, "failed"),
+        ("models=a", 1, "finished"),
+        ("models=b", 0, "finished"),
+        ("models=c", 0, "finished"),
+    ]
+    idle_s = [task["idle_gpu_s"] for task in whole["tasks"]]
+    assert idle_s == sorted(idle_s, reverse=True)
+    assert whole["idle_usd"] == pytest.approx(whole["idle_gpu_s"]) == pytest.approx(sum(idle_s))
+    assert "models=b" in gpucal("report", f"{pathspec}/train").stdout
+    assert "name one" in gpucal("report", pathspec, "--png", "run.png").stderr
+
+
+@pytest.mark.parametrize(
+    ("search", "why"),
+    [
+        ("import time; time.sleep(200)", "The step ended before Metaflow had answered."),
+        ("import os; os._exit(1)", "The search ended without an answer."),
+        ("print('{')", "JSONDecodeError"),
+    ],
+)
+def test_a_search_that_hangs_or_dies_costs_only_the_comparison(monkeypatch, tmp_path, search, why):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(baseline, "_BOOT", search)
+    monkeypatch.setattr(baseline, "PATIENCE_S", 0 if "sleep" in search else 200)
+    monkeypatch.setattr("metaflow.get_metadata", lambda: "local")
+    monkeypatch.setattr("metaflow.get_namespace", lambda: None)
+    search = baseline.Baseline(wanted=True)
+    search.look_up()
+    profile = search.added_to(simulation.profile())
+    assert profile.status == "pass"
+    assert [why in finding.message for finding in profile.findings if finding.id == "baseline"] == [True]
+
+
+def test_a_task_that_failed_is_not_compared():
+    before = simulation.recording(context=Context(task="F/1/train/2"))
+    after = simulation.recording("input-bound")
+    assert baseline.findings_against(before, after)[0].id == "utilization-regression"
+    assert [f.status for f in baseline.findings_against(before, replace(after, state="failed"))] == ["info"]
