@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
@@ -33,7 +33,11 @@ def say(line: str = "", style: str = "", *, stderr: bool = False) -> None:
 
 
 def print_summary(report: Report, *, stderr: bool = False) -> None:
-    for status, line in summary_lines(report, notes=None):
+    print_lines(summary_lines(report, notes=None), stderr=stderr)
+
+
+def print_lines(lines: Iterable[tuple[Status | None, str]], *, stderr: bool = False) -> None:
+    for status, line in lines:
         say(line, _STYLES.get(status, ""), stderr=stderr)
 
 

@@ -49,7 +49,7 @@ def timed_training(recording: Recording) -> Training | None:
 
 def gpus_kept_waiting(recording: Recording) -> int:
     ranks = recording.training.ranks if recording.training else []
-    return max(len(working_devices(recording)), len(peers(ranks)) if ranks else 0, 1)
+    return max(len(working_devices(recording)), len(peers(ranks)), 1)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _workers_for(recording: Recording, training: Training, share: float) -> int 
     now = training.set_up.loader_workers or 0
     wanted = _SPARE_WORKERS * (now or share) / max(1 - share, 0.01)
     cores = recording.host.cpu_limit_cores
-    allowed = math.inf if cores is None else max(int(cores / len(peers(training.ranks))), 1)
+    allowed = math.inf if cores is None else max(int(cores / (len(peers(training.ranks)) or 1)), 1)
     workers = int(min(max(math.ceil(wanted), 2), allowed, 32))
     return workers if workers > now else None
 

@@ -13,6 +13,7 @@ from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import Profile, card_of, recording_of, report_of, with_failure_cause
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of
 from gpucal_flow.metaflow import internals
+from gpucal_flow.metaflow.baseline import Baseline
 from gpucal_flow.metaflow.options import Options, parse_options
 from gpucal_flow.monitor.publisher import Publisher
 from gpucal_flow.record import codec
@@ -90,6 +91,7 @@ class _WatchedTask:
         self._publisher = Publisher("the card")
         self._write_card = _card_writer(flow)
         self._is_fallback = internals.is_catch_fallback(flow)
+        self._baseline = Baseline(wanted=options.baseline and not options.settings.disabled)
         self._ended = False
         artifact = options.artifacts and options.artifacts[1]
         context = Context("metaflow", current.pathspec, current.retry_count, artifact=artifact, **requested)
@@ -108,6 +110,7 @@ class _WatchedTask:
             self._go_live()
             if reason := self._run.gate(lambda line: print(line, flush=True)):
                 return reason
+        self._baseline.look_up()
         self._run.start()
         self._go_live()
         return None
@@ -120,7 +123,7 @@ class _WatchedTask:
             with alarm_paused():
                 self._run.stop(failure_of(error))
                 if profile := self._killed_attempt() if self._is_fallback else self._run.profile():
-                    self._keep(profile)
+                    self._keep(self._baseline.added_to(profile))
         except Exception as fault:  # noqa: BLE001
             warn(f"the profile could not be finished ({describe(fault)})")
 

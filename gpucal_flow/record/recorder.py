@@ -1,6 +1,6 @@
 """Folds a source's messages into a Recording. It has no clock, so a simulated week takes seconds."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -65,6 +65,11 @@ class Recorder:
                 self._host = replace(self._host, condition=message)
             case Event():
                 self._events.add(message)
+
+    def extend(self, subject: str, key: str, times_s: Sequence[float], values: Sequence[float]) -> None:
+        """Many readings of one metric that has a history, in order of time, and all of them plausible."""
+        self.add(Reading(times_s[0], subject, {key: values[0]}, {}))
+        self._ledgers[subject].histories[key].extend(times_s[1:], values[1:])
 
     def has_seen_every_gpu(self) -> bool:
         """Whether each has been polled and then either inspected or found silent."""

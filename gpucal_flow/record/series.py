@@ -1,7 +1,9 @@
 """One metric's history in constant memory: the stored forms, and the accumulator behind them."""
 
+import bisect
 import itertools
 import math
+import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -105,18 +107,30 @@ class History:
             filled = index - first + 1
             self._append(filled, low, high, value * weight_s / filled, weight_s / filled)
 
-        # Seven significant bits keep the table of levels small whatever the values are.
-        level = int(value * self._scale)
-        if (spare := level.bit_length() - 7) > 0:
-            level = level >> spare << spare
-        if entry := self._levels.get(level):
-            entry[1] += weight_s
-        else:
-            self._levels[level] = [value, weight_s]
-
+        self._weigh(value, weight_s)
         self._previous_s = t_s
         self._count += 1
         self.last = value
+
+    def extend(self, times_s: Sequence[float], values: Sequence[float]) -> None:
+        """As `add` for each, but a bucket at a time: a day's log has millions of readings."""
+        start = 0
+        while start < len(values):
+            self.add(times_s[start], values[start], values[start], values[start])
+            end = bisect.bisect_left(times_s, len(self._low) * self._step_s, start + 1)
+            times, run = times_s[start + 1 : end], values[start + 1 : end]
+            spans_s = list(map(operator.sub, times, times_s[start:end]))
+            if run and min(spans_s) > 0 and max(spans_s) <= self._longest_span_s:
+                self._low[-1], self._high[-1] = min(self._low[-1], *run), max(self._high[-1], *run)
+                self._sum[-1] += sum(map(operator.mul, run, spans_s))
+                self._weight[-1] += sum(spans_s)
+                for value, span_s in zip(run, spans_s, strict=True):
+                    self._weigh(value, span_s)
+                self._previous_s, self._count, self.last = times[-1], self._count + len(run), run[-1]
+            else:
+                for t_s, value in zip(times, run, strict=True):
+                    self.add(t_s, value, value, value)
+            start = end
 
     def interrupt(self) -> None:
         """Say that a reading was missed, so that the next one does not cover for it."""
@@ -149,6 +163,16 @@ class History:
             shared: dict[float | None, float | None] = {}
             columns = [[shared.setdefault(value, value) for value in column] for column in columns]
         return Series(self._step_s * width, *columns)
+
+    def _weigh(self, value: float, weight_s: float) -> None:
+        # Seven significant bits keep the table of levels small whatever the values are.
+        level = int(value * self._scale)
+        if (spare := level.bit_length() - 7) > 0:
+            level = level >> spare << spare
+        if entry := self._levels.get(level):
+            entry[1] += weight_s
+        else:
+            self._levels[level] = [value, weight_s]
 
     def _append(self, buckets: int, low: float, high: float, total: float, weight: float) -> None:
         for _ in range(buckets):

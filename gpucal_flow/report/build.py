@@ -9,8 +9,8 @@ from gpucal_flow.record import wording
 from gpucal_flow.record.findings import Finding, overall_status, ranked
 from gpucal_flow.record.model import Recording
 from gpucal_flow.record.ownership import task_devices
-from gpucal_flow.report import charts, sections, tiles, training
-from gpucal_flow.report.view import Note, Report
+from gpucal_flow.report import charts, sections, sizing, tiles, training
+from gpucal_flow.report.view import Advice, Note, Report
 
 SIMULATED = "Simulated data: these GPU readings were not measured."
 _WORTH_SAYING_USD = 0.01
@@ -41,6 +41,7 @@ def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
         folded=sections.folded(recording, findings),
         phases=training.phase_shares(recording),
         bands=training.bands(recording),
+        next_time=Advice(*advice) if (advice := sizing.next_time(recording, findings)) else None,
     )
 
 

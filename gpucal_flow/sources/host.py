@@ -32,7 +32,7 @@ class HostSource:
         memory_bytes = min(filter(None, (installed_bytes, self.cgroup.memory_limit_bytes)), default=0)
         shm = self._shm_bytes()
         return Host(
-            name=platform.node() or None,
+            name=os.environ.get("GPUCAL_HOST") or platform.node() or None,
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",
             cpu_limit_cores=min(filter(None, (cores, self.cgroup.cpu_limit_cores)), default=None),
             memory_limit_mib=memory_bytes // _MIB or None,
