@@ -7,7 +7,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # Metaflow refuses to run without a user's name, and containers often have none.
 export USER ?= $(shell id -un)
 
-.PHONY: demo test lint test-gpu test-compat bench
+.PHONY: demo test lint test-gpu test-compat test-cluster bench
 
 demo: .venv/.demo
 	@$(BIN)/python examples/demo.py
@@ -28,18 +28,28 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.budgets
 	$(BIN)/python -m benchmarks.dag_import
 	$(BIN)/python -m benchmarks.passive_check
+	$(BIN)/python -m benchmarks.fleet
 
 test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
 
 compat-airflow-2.11: PINNED = apache-airflow[statsd]==2.11.2
 compat-airflow-3.1: PINNED = apache-airflow[statsd]==3.1.8
 compat-metaflow-2.16: PINNED = metaflow==2.16.0
-compat-airflow-%: TESTS = tests/airflow/test_operator.py
+compat-airflow-%: TESTS = tests/airflow/test_operator.py tests/airflow/test_fleet.py
 compat-metaflow-%: TESTS = tests/metaflow
 compat-%:
 	test -d .compat/$* || $(PYTHON) -m venv .compat/$*
 	.compat/$*/bin/pip install --quiet '$(PINNED)' pytest pytest-timeout pytest-xdist -e .
 	.compat/$*/bin/pytest -m compat $(TESTS)
+
+# Needs Debian's redis-server and postgresql.
+test-cluster: .compat/cluster/.installed
+	.compat/cluster/bin/pytest tests/cluster/celery_fleet.py
+
+.compat/cluster/.installed: $(PACKAGING)
+	test -d .compat/cluster || $(PYTHON) -m venv .compat/cluster
+	.compat/cluster/bin/pip install --quiet 'apache-airflow[celery,postgres]==3.3.2' playwright pytest pytest-timeout -e .
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

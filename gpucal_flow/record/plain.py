@@ -1,19 +1,21 @@
 """Dataclasses to plain JSON values and back, checked against their annotations."""
 
 import dataclasses
-import functools
 import types
 import typing
+from collections.abc import Callable, Hashable
 from datetime import datetime, timezone
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.series import Series
 
 _T = TypeVar("_T")
+_Decoder = Callable[[Any, str], Any]
 # Far above any real figure, and low enough that arithmetic on it cannot overflow.
 _LARGEST_NUMBER = 1e20
-_WORDS = {str: "text", bool: "true or false", int: "a whole number", float: "a number", list: "a list"}
+_WORDS = {str: "text", bool: "true or false", list: "a list"}
 
 
 def to_plain(value: Any) -> Any:
@@ -32,43 +34,68 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(kind: type[_T], value: Any, where: str = "") -> _T:
     """Keys that `kind` does not know are ignored. A wrong value is refused by its place."""
-    return typing.cast(_T, _decode(kind, value, where))
+    return typing.cast(_T, _decoder(typing.cast(Hashable, kind))(value, where))
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
+@cache
+def _decoder(kind: Any) -> _Decoder:
+    """An annotation is taken apart once: a fleet has millions of values, and a hundred kinds."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return _decode_union(arguments, value, where)
+        return partial(_decode_union, {option: _decoder(option) for option in arguments}, _decoder(arguments[0]))
     if origin is Literal:
-        _expect(value in arguments, where, "one of " + ", ".join(arguments))
-        return value
+        return partial(_decode_literal, arguments)
     if origin is list:
-        _expect(isinstance(value, list), where, "a list")
-        if arguments[0] == float | None and all(v is None or _is_number(v) for v in value):
-            return value[:]
-        return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+        return _decode_readings if arguments[0] == float | None else partial(_decode_list, _decoder(arguments[0]))
     if origin is dict:
-        _expect(isinstance(value, dict), where, "an object")
-        present = ((key, item) for key, item in value.items() if item != {})
-        return {str(key): _decode(arguments[1], item, f"{where}.{key}") for key, item in present}
-    if kind is datetime:
-        return _decode_time(value, where)
+        return partial(_decode_dict, _decoder(arguments[1]))
     if dataclasses.is_dataclass(kind):
-        return _decode_dataclass(kind, value, where)
-    return _decode_scalar(kind, value, where)
+        return partial(_decode_dataclass, kind)
+    special: dict[type, _Decoder] = {datetime: _decode_time, int: _decode_int, float: _decode_float}
+    return special.get(kind) or partial(_decode_instance, kind)
 
 
-def _decode_union(options: tuple[Any, ...], value: Any, where: str) -> Any:
-    if value is None and type(None) in options:
+def _decode_union(options: dict[Any, _Decoder], first: _Decoder, value: Any, where: str) -> Any:
+    if value is None and types.NoneType in options:
         return None
-    return _decode(type(value) if type(value) in options else options[0], value, where)
+    return options.get(type(value), first)(value, where)
 
 
-def _decode_scalar(kind: type, value: Any, where: str) -> Any:
-    if kind is int:
-        _expect(_is_number(value) and value == int(value), where, _WORDS[int])
-        return int(value)
-    _expect(_is_number(value) if kind is float else isinstance(value, kind), where, _WORDS[kind])
+def _decode_literal(choices: tuple[str, ...], value: Any, where: str) -> Any:
+    if value not in choices:
+        raise GpucalError(f"{where} should be one of {', '.join(choices)}")
+    return value
+
+
+def _decode_list(decode: _Decoder, value: Any, where: str) -> list[Any]:
+    _expect(isinstance(value, list), where, "a list")
+    return [decode(item, f"{where}[{i}]") for i, item in enumerate(value)]
+
+
+def _decode_readings(value: Any, where: str) -> list[Any]:
+    if isinstance(value, list) and all(v is None or _is_number(v) for v in value):
+        return value[:]
+    return _decode_list(_decoder(float | None), value, where)
+
+
+def _decode_dict(decode: _Decoder, value: Any, where: str) -> dict[str, Any]:
+    _expect(isinstance(value, dict), where, "an object")
+    return {str(key): decode(item, f"{where}.{key}") for key, item in value.items() if item != {}}
+
+
+def _decode_int(value: Any, where: str) -> int:
+    _expect(_is_number(value) and value == int(value), where, "a whole number")
+    return int(value)
+
+
+def _decode_float(value: Any, where: str) -> Any:
+    _expect(_is_number(value), where, "a number")
+    return value
+
+
+def _decode_instance(kind: type, value: Any, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise GpucalError(f"{where} should be {_WORDS[kind]}")
     return value
 
 
@@ -84,10 +111,10 @@ def _decode_time(value: Any, where: str) -> datetime:
 def _decode_dataclass(kind: Any, value: Any, where: str) -> Any:
     _expect(isinstance(value, dict), where, "an object")
     known = {}
-    for name, (hint, required) in _fields_of(kind).items():
+    for name, (decode, required) in _fields_of(kind).items():
         place = f"{where}.{name}" if where else name
         if name in value:
-            known[name] = _decode(hint, value[name], place)
+            known[name] = decode(value[name], place)
         elif required:
             raise GpucalError(f"{place} is missing")
     try:
@@ -96,11 +123,11 @@ def _decode_dataclass(kind: Any, value: Any, where: str) -> Any:
         raise GpucalError(f"{where}: {error}") from None
 
 
-@functools.cache
-def _fields_of(kind: type) -> dict[str, tuple[Any, bool]]:
+@cache
+def _fields_of(kind: type) -> dict[str, tuple[_Decoder, bool]]:
     hints = typing.get_type_hints(kind)
     return {
-        field.name: (hints[field.name], field.default is field.default_factory is dataclasses.MISSING)
+        field.name: (_decoder(hints[field.name]), field.default is field.default_factory is dataclasses.MISSING)
         for field in dataclasses.fields(kind)
     }
 

@@ -15,7 +15,7 @@ from gpucal_flow.report.page import render_page
 from gpucal_flow.report.view import Note, Section, Tile
 
 FLEET_ASSETS = ("fleet.css", "fleet.js")
-_MAX_NOTES, _MAX_ROWS, _MAX_LIST_CHARACTERS = 40, 200, 300
+_MAX_NOTES, _MAX_ROWS, _MAX_LIST_CHARACTERS = 40, 200, 140
 _A_GPU = re.compile(r"\bGPU [0-9]+( MIG [0-9]+)?")
 
 

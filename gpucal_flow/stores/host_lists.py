@@ -11,11 +11,14 @@ from gpucal_flow.record.hosts import MAX_HOSTS, expand, is_address
 
 # MAX_HOSTS lines, each with a long name and a comment.
 _MAX_BYTES = 16 * 2**20
+# Of all the hosts on one line, as they may be.
+_MAX_LINE_CHARACTERS = 2**20
+_HEAD_LINES = 20  # in which a heading is looked for
 _MEANT_AS_A_FILE = re.compile(r"[/\\]|\.(txt|csv|tsv|lst|list|ini|ya?ml)$|^(host|node|machine)(s|_?file|_?list)$", re.I)
 _HEADING = re.compile(r"(short[ _]?)?((host|node|machine)[ _]?(name|list)?s?|name)", re.I)
-_COMMENT = re.compile(r"#.*|^\s*(;\s*[^;\s].*|\[[^]]*\]\s*|-{3,}.*|\w+:\s*)$")  # and INI's and YAML's headings
+_COMMENT = re.compile(r"#.*|^(; .*|\[[^]]*\]|-{3,}.*|\w+:)$")  # and INI's and YAML's headings
 _WORD = re.compile(r"(?:\[[^][]*\]|[^\s,;|])+")
-_CELL_BREAK = re.compile(r"[\t,;|](?![^][]*\])")
+_CELL = re.compile(r"((?:\[[^][]*\]|[^\t,;|])*)[\t,;|]?")
 # A login before the name, and a port or a slot count after it.
 _TRIMMINGS = re.compile(r"^[\w.-]+@|:[0-9]*$")
 
@@ -30,7 +33,10 @@ def read_expected(given: str) -> list[str]:
 
 
 def parse_hosts(text: str) -> list[str]:
-    return _hosts(_entries([_COMMENT.sub("", re.sub("[\"']", "", line)) for line in text.splitlines()]))
+    lines = re.sub("[\"']", "", text).splitlines()
+    if long := next((number for number, line in enumerate(lines, 1) if len(line) > _MAX_LINE_CHARACTERS), None):
+        raise GpucalError(f"line {long} is longer than {_MAX_LINE_CHARACTERS:,} characters")
+    return _hosts(_entries([_COMMENT.sub("", line.strip()) for line in lines]))
 
 
 def _read(path: Path) -> str:
@@ -47,14 +53,15 @@ def _read(path: Path) -> str:
 def _entries(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
     """(where, the words there that name hosts). Under a heading such as NODELIST, only that column does."""
     split, column, first = _words, None, 0
-    for number, line in enumerate(lines[:20], 1):
-        how = _cells if _CELL_BREAK.search(line) or _HEADING.fullmatch(line.strip()) else _words
+    for number, line in enumerate(lines[:_HEAD_LINES], 1):
+        how = _cells if len(_cells(line)) > 1 or _HEADING.fullmatch(line.strip()) else _words
         headings = [place for place, cell in enumerate(how(line)) if _HEADING.fullmatch(cell)]
         # "GPU nodes" is a title. Of the tables that spaces separate, sinfo's and kubectl's have capitals.
         if headings and (how is _cells or line.isupper()):
             split, first = how, number
             column = min(headings, key=lambda place: how(line)[place].lower() == "nodes")  # which sinfo counts
-    for number, line in enumerate(lines[first:], first + 1):
+            break
+    for number, line in filter(lambda numbered: numbered[1], enumerate(lines[first:], first + 1)):
         words = _WORD.findall(line if column is None else "".join(split(line)[column : column + 1]))
         # Not hosts: slots=8, a count, a bullet, and the address before a name in /etc/hosts.
         words = [_TRIMMINGS.sub("", word) for word in words if "=" not in word and word.strip("0123456789-*")]
@@ -66,7 +73,7 @@ def _words(line: str) -> list[str]:
 
 
 def _cells(line: str) -> list[str]:
-    return [cell.strip() for cell in _CELL_BREAK.split(line)]
+    return [cell.strip() for cell in _CELL.findall(line)[:-1]]
 
 
 def _hosts(entries: Iterator[tuple[str, list[str]]]) -> list[str]:

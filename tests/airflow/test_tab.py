@@ -21,7 +21,7 @@ from datetime import timedelta
 from pathlib import Path
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import DAG, task
-from gpucal_flow.airflow import GpuCheckOperator
+from gpucal_flow.airflow import GpuCheckOperator, GpuFleetCheck
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 
@@ -55,6 +55,12 @@ with DAG("faults"):
         GpuCheckOperator(task_id=name, python_callable=until_told)
     GpuCheckOperator(task_id="shell", bash_command="echo $PPID > $AIRFLOW_HOME/shell.pid; sleep 600")
     GpuCheckOperator(task_id="late", python_callable=until_told, execution_timeout=timedelta(seconds=10))
+
+with DAG("screen"):
+    fleet = GpuFleetCheck(queues=["present", "absent"], timeout=1, check_options={{"sustained_s": 0}})
+    fleet.children["gpu_fleet.check_absent"].pool = "no-such-pool"  # so that it never runs
+    fleet.children["gpu_fleet.check_present"] >> fleet.roll_up
+    fleet.roll_up.poke_interval = 1
 
 with DAG("stall"):
     GpuCheckOperator(task_id="stalled", python_callable=until_told)
@@ -168,6 +174,22 @@ def test_tries_mapped_tasks_returned_profiles_the_empty_state_and_the_runs_list(
     tab.get_by_role("link", name="shard [1]").click()
     page.wait_for_url("**/shard/mapped/1/plugin/gpu")
     assert tab.locator("h1").inner_text() == "various/r/shard/1"
+
+
+def test_a_fleets_report_is_in_the_roll_ups_tab_in_the_runs_list_and_in_a_download(airflow, open_tab, page, tmp_path):
+    airflow.trigger("screen")
+    ends(airflow, "gpu_fleet.roll_up", "success")
+    tab = open_tab("screen/runs/r/plugin/gpus")
+    assert "Leave out 1 of 2 nodes." in tab.locator("tbody tr").last.inner_text()
+    tab.get_by_role("link", name="gpu_fleet.roll_up").click()
+    assert tab.locator(".exclude").inner_text() == "absent"
+
+    with page.expect_download() as download:
+        tab.get_by_role("button", name="Download report").click()
+    download.value.save_as(tmp_path / "fleet.html")
+    page.errors.clear()  # those of Airflow's own pages
+    page.goto((tmp_path / "fleet.html").as_uri())
+    assert (page.locator(".node-map span").count(), page.errors) == (2, [])
 
 
 def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):

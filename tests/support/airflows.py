@@ -75,8 +75,7 @@ class Airflow:
         with contextlib.closing(sqlite3.connect(self.home / "airflow.db", timeout=30)) as database:
             return database.execute(query, values).fetchone()
 
-    @contextlib.contextmanager
-    def standalone(self, prefix=""):
+    def choose_address(self, prefix=""):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}{prefix}"
         (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps({"admin": PASSWORD}))
@@ -87,13 +86,20 @@ class Airflow:
             "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "AIRFLOW__CORE__PARALLELISM": "6",
         }
+
+    def wait_for_token(self):
+        login = {"username": "admin", "password": PASSWORD}
+        self._token = wait_for(lambda: self.request("/auth/token", login)[1], 240, 1)["access_token"]
+
+    @contextlib.contextmanager
+    def standalone(self, prefix=""):
+        self.choose_address(prefix)
         with (self.home / "standalone.log").open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", STANDALONE], env=self.environment, stdout=log, stderr=log, start_new_session=True
             )
         try:
-            login = {"username": "admin", "password": PASSWORD}
-            self._token = wait_for(lambda: self.request("/auth/token", login)[1], 240, 1)["access_token"]
+            self.wait_for_token()
             yield self
         finally:
             for pid in self.processes():

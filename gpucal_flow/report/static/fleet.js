@@ -29,7 +29,7 @@ function showFleet({ report }) {
 function troubleOf({ nodes, note }) {
   return html("div", { class: "note" }, sign(note.status), html("div", {},
     nodes && html("code", { class: "nodes" }, nodes),
-    html("b", {}, note.title),
+    html("b", {}, `${note.title}.`),
     note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
     " ", note.message,
     note.action && html("div", { class: "action" }, note.action)));
