@@ -113,7 +113,7 @@ def _of_a_group(bench: Bench, one: _Graded) -> Finding:
     ranks, host = one.transfer.ranks, bench.host_of(one.transfer.ranks)
     is_pair = one.transfer.test == "pairwise"
     if host and len(ranks) == sum(rank.host == host for rank in bench.ranks):
-        return _finding("slow-node", f"Node {host} is slow", "Its GPUs are slow together. ", one, host, {"rank": None})
+        return _finding("slow-node", f"Node {host} is slow", "Its ranks are slow together. ", one, host, {"rank": None})
     kind, noun = ("slow-pair", "pair") if is_pair else ("slow-group", "group")
     title = f"A slow {noun}: {rank_list(bench, ranks)}"
     return _finding(kind, title, "", one, host, {"ranks": ",".join(map(str, ranks))})
