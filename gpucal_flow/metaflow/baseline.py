@@ -24,7 +24,7 @@ from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Recording
 from gpucal_flow.record.recorder import Detail, coarsened
-from gpucal_flow.stores.metaflow_runs import profile_in_last_run
+from gpucal_flow.stores.metaflow_tasks import profile_in_last_run
 
 # Counted from the step's start, so a step that runs for longer than this is never kept waiting.
 PATIENCE_S = 10.0
