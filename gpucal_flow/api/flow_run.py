@@ -45,7 +45,7 @@ class FlowRun:
             "format": FORMAT,
             "version": VERSION,
             "simulated": any(task.simulated for task in self._tasks),
-            "status": run_status(self._tasks),
+            "status": run_status(self._tasks, self.unreadable),
             "run": self._name,
             **to_plain(total_spent(self._tasks)),
             "steps": to_plain(steps_spent(self._tasks)),
@@ -54,7 +54,9 @@ class FlowRun:
         }
 
     def to_html(self) -> str:
-        return overlay_page(self.to_dict(), self.view(), [one_line(recording) for recording in self._charted])
+        lines = [one_line(recording, ("utilization_pct", "memory_used_mib")) for recording in self._charted]
+        state = "running" if any(task.state == "running" for task in self._tasks) else "finished"
+        return overlay_page({**self.to_dict(), "state": state}, self.view(), lines)
 
 
 def load_run(source: str, prepare: Callable[[Profile], Profile]) -> FlowRun | None:

@@ -48,7 +48,7 @@ def measures(before: Recording, after: Recording) -> list[Measure]:
 
 
 def _step_time(before: Training | None, after: Training | None) -> Measure:
-    old, new = (training and training.p50_s for training in (before, after))
+    old, new = (training.p50_s if training else None for training in (before, after))
     if not (before and after and old and new) or min(before.count, after.count) < LEAST_STEPS:
         return Measure("step_time_s", old, new, "unknown", _too_few_steps(before, after))
     if max(old, new) < min(old, new) * (1 + _STEP_TIME_RISE):
@@ -59,7 +59,7 @@ def _step_time(before: Training | None, after: Training | None) -> Measure:
 
 
 def _throughput(before: Training | None, after: Training | None) -> Measure:
-    old, new = (training and training.samples_per_s for training in (before, after))
+    old, new = (training.samples_per_s if training else None for training in (before, after))
     if not (before and after) or min(before.count, after.count) < LEAST_STEPS:
         return Measure("samples_per_s", old, new, "unknown", _too_few_steps(before, after))
     if not (old and new):
@@ -109,7 +109,7 @@ def _too_few_steps(before: Training | None, after: Training | None) -> str:
 def _memory(before: Recording, after: Recording) -> Measure:
     # Both runs by the same method, and by the one that a neighbour on the GPU disturbs least.
     methods: dict[str, Callable[[Recording], float | None]] = {
-        "by torch's allocator": lambda run: run.training and run.training.peak_allocated_mib,
+        "by torch's allocator": lambda run: run.training.peak_allocated_mib if run.training else None,
         "the task's share": lambda run: max((s.max for s in _summaries(run, "task_memory_mib", 2)), default=0) or None,
         "on the fullest GPU": lambda run: max((s.max for s in _summaries(run, "memory_used_mib")), default=None),
     }

@@ -14,8 +14,8 @@ CHARTED_TASKS = 8  # as many as there are colours
 _NOTES, _TASKS_LISTED = 3, 30
 
 
-def run_status(tasks: Sequence[TaskSpent]) -> Status:
-    return overall_status(Finding(task.task, task.status) for task in tasks)
+def run_status(tasks: Sequence[TaskSpent], unreadable: dict[str, str]) -> Status:
+    return overall_status([*(Finding(t.task, t.status) for t in tasks), *(Finding(t, "unknown") for t in unreadable)])
 
 
 def run_report(name: str, tasks: Sequence[TaskSpent], unreadable: dict[str, str]) -> Report:
@@ -24,15 +24,19 @@ def run_report(name: str, tasks: Sequence[TaskSpent], unreadable: dict[str, str]
     listed = table_of("Tasks", _TASK_COLUMNS, tasks)
     rest = replace(listed, title=f"{len(tasks) - _TASKS_LISTED:,} more tasks", rows=listed.rows[_TASKS_LISTED:])
     sources = sorted({task.price_source for task in tasks if task.price_source})
+    unread = sum(task.held_gpu_s is None for task in tasks)
+    unpriced = 0 if total.usd is None else sum(task.usd is None for task in tasks) - unread
     folded = [rest, Section("Prices", rows=[[source] for source in sources])]
     return Report(
         title=name,
         facts=[
             counted(len({task.task for task in tasks}), "profiled task") + f" in {counted(len(steps), 'step')}",
+            *([f"{unread:,} without GPU readings"] if unread else []),
+            *([f"{unpriced:,} without a price"] if unpriced else []),
             *([f"the {_TASKS_LISTED} most idle are listed"] if rest.rows else []),
         ],
         simulated=SIMULATED if any(task.simulated for task in tasks) else None,
-        status=run_status(tasks),
+        status=run_status(tasks, unreadable),
         headline=_headline(steps, total),
         tiles=_tiles(tasks, total),
         notes=_notes(tasks, unreadable),
@@ -57,20 +61,16 @@ def _headline(steps: Sequence[StepSpent], total: Spent) -> str:
 
 
 def _tiles(tasks: Sequence[TaskSpent], total: Spent) -> list[Tile]:
-    def partly(known: int) -> str:
-        return f" in {known} of {len(tasks)} attempts" if 0 < known < len(tasks) else ""
-
-    read, priced = (sum(getattr(task, name) is not None for task in tasks) for name in ("held_gpu_s", "usd"))
     is_estimate = any((task.price_source or "").startswith("estimate") for task in tasks)
     about = "about " if is_estimate else ""
     tiles = [
-        Tile("GPU time held", (_time(total.held_gpu_s) or NO_VALUE) + partly(read)),
+        Tile("GPU time held", _time(total.held_gpu_s) or NO_VALUE),
         Tile("GPU time idle", _time(total.idle_gpu_s) or NO_VALUE, _idle_share(total) or ""),
     ]
     if total.usd is not None and total.idle_usd is not None:
         note = "at list prices" if is_estimate else ""
         tiles += [
-            Tile("Cost", f"{_dollars(total.usd, about)}{partly(priced)}", note),
+            Tile("Cost", _dollars(total.usd, about) or "", note),
             Tile("Cost of idling", _dollars(total.idle_usd, about) or "", note),
         ]
     return tiles

@@ -1,7 +1,7 @@
 """Several runs on one set of charts. The profile's page draws it, with each run in the place of a GPU."""
 
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from statistics import fmean
@@ -20,10 +20,10 @@ _POINTS = 256
 _FROM_THE_HOST = ("cpu_cores", "memory_mib")
 
 
-def one_line(recording: Recording) -> dict[str, Series]:
+def one_line(recording: Recording, metrics: Collection[str] = charts.ESSENTIAL) -> dict[str, Series]:
     """By metric, the run's GPUs as one: their mean within the range of all, and for memory the fullest."""
     lines = {}
-    for key in sorted(charts.CHARTED):
+    for key in sorted(metrics):
         subjects = [recording.host] if key in _FROM_THE_HOST else task_devices(recording)
         found = [subject.series[key] for subject in subjects if key in subject.series]
         if found := [one.coarsened(recording.duration_s, _POINTS, METRICS[key].digits) for one in found]:
@@ -39,12 +39,11 @@ def overlay_page(document: Document, report: Report, lines: Sequence[dict[str, S
     lead, rest = charts.choose(replace(together, host=replace(together.host, series=hosts)))
     report = replace(report, lead_charts=lead, charts=[_by_run(chart) for chart in rest])
     drawn = {
-        "state": "finished",
         "duration_s": max((len(one.mean) * one.step_s for series in lines for one in series.values()), default=0),
         "devices": [{"series": to_plain(series)} for series in lines],
         "report": to_plain(report),
     }
-    return render_page({**document, **drawn})
+    return render_page({"state": "finished", **document, **drawn})
 
 
 def framed(page: str) -> str:

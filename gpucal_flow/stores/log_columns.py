@@ -70,8 +70,8 @@ _FACTORS: dict[str, dict[str, float]] = {
     "MHz": {"mhz": 1, "ghz": 1000},
 }
 _UNITS = {"f", "s", "ms", "utc", *(unit for factors in _FACTORS.values() for unit in factors)}
-_WITH_UNIT = re.compile(r"(.*?[0-9])\s*°?\s*(%|[A-Za-z]+)?")
-_REMEMBERED = 20_000
+_WITH_UNIT = re.compile(r"(.*[0-9])\s*°?\s*(%|[A-Za-z]+)?")
+_REMEMBERED = 100_000  # 10 MB a column, and every level of a card's memory
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,8 @@ def _column(place: int, name: str) -> Column | None:
 
 
 def _words(name: str) -> tuple[frozenset[str], str | None]:
-    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z](?!z))|(?<=GPU)(?=[A-Z])", " ", name).lower()
+    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=GPU)(?=[A-Z])", " ", name).lower()
+    apart = re.sub(r"\b([kmg]i|m) (b|hz)\b", r"\1\2", apart)  # MiB and MHz, taken for two words
     words = [_SYNONYMS.get(word, word) for word in re.findall(r"[a-z0-9]+|%", apart) if word not in _FILLERS]
     return frozenset(words) - _UNITS, next((word for word in words if word in _UNITS), None)
 

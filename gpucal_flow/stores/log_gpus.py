@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.metrics import GPU_METRICS, GPU_TALLIES
@@ -27,6 +27,9 @@ class LoggedGpu:
     stamp_s: float | None = None
     wrapped_s: float = 0.0
     """What to add to its stamps, which start again each day or hour if they show no date."""
+    batch: list[Entry] = field(default_factory=list)
+    """Its rows that are still to be read, which were taken at `times_s`."""
+    times_s: list[float] = field(default_factory=list)
 
 
 class Roster:
@@ -81,7 +84,10 @@ class Roster:
     def _describe(self, entry: Entry, device: Device) -> None:
         columns = entry.layout.columns
         text = {r: cell for r, c in columns.items() if not _NO_VALUE.fullmatch(cell := entry.cells[c.place][:100])}
-        sizes = {r: Values(columns[r], self._number)[text[r]] for r in (*CAPACITY, "memory_used_mib") if r in text}
+        try:
+            sizes = {r: Values(columns[r], self._number)[text[r]] for r in (*CAPACITY, "memory_used_mib") if r in text}
+        except GpucalError as error:
+            raise GpucalError(f"line {entry.line}: {error}") from None
         total_mib, reserved_mib = _capacity({r: v for r, v in sizes.items() if isinstance(v, float) and 0 <= v < 1e7})
         is_ours = "subject" in columns  # a file of samples, whose readings show which GPUs the task used
         device = replace(

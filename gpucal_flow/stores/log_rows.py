@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpucal_flow.record.errors import GpucalError
-from gpucal_flow.record.metrics import METRICS, THROTTLE_REASONS
-from gpucal_flow.stores.log_columns import IDENTITY, Layout, Values, given_layout, layout_of
+from gpucal_flow.stores.log_columns import IDENTITY, Layout, given_layout, layout_of
 from gpucal_flow.stores.log_times import Clock
 from gpucal_flow.stores.tables import CutShortError, Row, Table
 
@@ -21,8 +20,6 @@ class Entry(NamedTuple):
     line: int
     who: tuple[str, ...]
     """The cells that tell GPUs apart."""
-    values: dict[str, float | Sequence[float]]
-    gaps: dict[str, str]
     cells: list[str]
     layout: Layout
 
@@ -48,16 +45,12 @@ class LogRows:
     def __iter__(self) -> Iterator[Entry]:
         fit, seconds = 0, 0.0
         for line, cells in self._whole_rows():
-            try:
-                entry = self._entry(line, cells)
-            except GpucalError as error:
-                raise GpucalError(f"line {line}: {error}") from None
-            if entry:
-                fit, seconds = fit + 1, entry.seconds
-                yield entry
+            if self._is_whole(cells) and (time := self._time(cells)) is not None:
+                fit, seconds = fit + 1, time
+                yield Entry(seconds, line, tuple([cells[place] for place in self._who]), cells, self.layout)
+            elif fit or self._unfit < _MOST_UNFIT_AT_FIRST:
+                self._pass_over(line, cells, seconds)
             else:
-                self._pass_over(line, cells, seconds if fit else None)
-            if not fit and self._unfit > _MOST_UNFIT_AT_FIRST:
                 break
         if self._unfit > fit or not fit:
             raise GpucalError(self._first_unfit or "it has a header and no readings")
@@ -66,11 +59,7 @@ class LogRows:
             self.notes.append(f"Left out {self._first_unfit}{more}.")
 
     def _use(self, layout: Layout) -> None:
-        """Lay out what each row needs, which is done 700,000 times for a day of 8 GPUs."""
         self.layout, columns = layout, layout.columns
-        cells = [(column.place, role, Values(column, self._table.number)) for role, column in columns.items()]
-        self._metrics = [cell for cell in cells if cell[1] in METRICS]
-        self._reasons = [] if "throttle_reasons" in columns else [c for c in cells if c[1] in THROTTLE_REASONS]
         self._when = [columns[role].place for role in ("date", "time") if role in columns]
         self._who = [columns[role].place for role in IDENTITY if role in columns]
 
@@ -89,34 +78,20 @@ class LogRows:
         elif last:
             yield last
 
-    def _entry(self, line: int, cells: list[str]) -> Entry | None:
-        if not self._is_whole(cells):
-            return None
-        seconds = self.clock.seconds(" ".join([cells[place] for place in self._when])) if self._when else 0.0
-        if seconds is None:
-            return None
-        values: dict[str, float | Sequence[float]] = {}
-        gaps: dict[str, str] = {}
-        for place, key, known in self._metrics:
-            value = known[cells[place]]
-            if isinstance(value, float):
-                values[key] = value
-            elif value:
-                gaps[key] = value
-        if self._reasons and (bits := [b for p, _, known in self._reasons if isinstance(b := known[cells[p]], float)]):
-            values["throttle_reasons"] = sum(bits)
-        if not values and not self._when and _is_header(cells):
-            return None
-        return Entry(seconds, line, tuple([cells[place] for place in self._who]), values, gaps, cells, self.layout)
+    def _time(self, cells: list[str]) -> float | None:
+        if not self._when:
+            return None if _is_header(cells) else 0.0
+        first, last = self._when[0], self._when[-1]
+        return self.clock.seconds(cells[first] if first == last else f"{cells[first]} {cells[last]}")
 
     def _is_whole(self, cells: list[str]) -> bool:
         widths = self.layout.widths
         return len(cells) in widths or (len(cells) > widths[-1] and not any(cells[widths[-1] :]))
 
-    def _pass_over(self, line: int, cells: list[str], seconds: float | None) -> None:
+    def _pass_over(self, line: int, cells: list[str], seconds: float) -> None:
         text = ", ".join(cells)
         if "GPU is lost" in text:
-            self.lost += [(seconds or 0.0, text[:200])] if len(self.lost) < 100 else []
+            self.lost += [(seconds, text[:200])] if len(self.lost) < 100 else []
         elif _is_header(cells):  # nvidia-smi was started again, perhaps with other columns
             if not self._is_given and (layout := layout_of(cells)) != self.layout:
                 self._use(layout)
@@ -133,7 +108,7 @@ class LogRows:
 
 def _is_header(cells: list[str]) -> bool:
     """A title such as "GPU utilisation" has a reading's name too, but no second one."""
-    if len(cells) > 500 or any(cell[:1].isdigit() for cell in cells[:2]):
+    if len(cells) > 500 or any(cell[:1].isdigit() for cell in cells):
         return False
     layout = layout_of(cells)
     return layout.has_readings and (len(layout.columns) > 1 or any("[" in cell or "." in cell for cell in cells))
@@ -145,7 +120,7 @@ def _is_cut(cells: list[str], before: list[str]) -> bool:
 
 def _why_no_header(table: Table) -> str:
     def has_figures(cells: list[str]) -> bool:
-        return len(cells) > 1 and 2 * sum(cell[:1].isdigit() for cell in cells) >= len(cells)
+        return len(cells) > 1 and 2 * sum(cell[:1].isdigit() or ":" in cell for cell in cells) > len(cells)
 
     figures = [row for row in table.head if has_figures(row.cells)]
     if any(cell.startswith(("+---", "| NVIDIA-SMI", "NVIDIA-SMI")) for row in table.head for cell in row.cells):

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from datetime import date, datetime, timedelta, timezone
 
 HOUR_S, DAY_S = 3600, 86400
+# Time may go back this far, as when a clock is corrected, and the log still counts as being in order.
+CLOCK_STEP_S = 60.0
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EPOCH = datetime(1970, 1, 1)
 _TIME = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?([.,][0-9]+)?")
+_SECONDS = re.compile(r"[0-9]{2}\.[0-9]+")
 # As in a file's name: 20260425_160606 or 2026-04-25_16-06-06.
 _WITHOUT_COLONS = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[T_ -]?(\d\d)[-._]?(\d\d)[-._]?(\d\d(?:[.,]\d+)?Z?)", re.ASCII)
 _HALF_DAY = re.compile(r"\s*([ap])\.?\s?m\b\.?", re.IGNORECASE)
@@ -29,6 +32,7 @@ class Clock:
         self.wraps_s = HOUR_S
         """By how much the stamps may go back: a day or an hour if they show no more, or when summer time ends."""
         self._around: dict[tuple[str, str], tuple[float, str | None] | None] = {}
+        self._minute = ("", 0.0)  # the last stamp up to its seconds, and when that minute began
         self._scale: float | None = None
         self._zone: timezone | None = None
         self._orders = {"dmy", "mdy"}
@@ -37,6 +41,9 @@ class Clock:
 
     def seconds(self, stamp: str) -> float | None:
         """None if it is no time."""
+        minute, _, rest = stamp.rpartition(":")
+        if minute and minute == self._minute[0] and _SECONDS.fullmatch(rest):  # as for nearly every row
+            return self._minute[1] + float(rest)
         found = _TIME.search(stamp)
         if found is None:
             if compact := _WITHOUT_COLONS.fullmatch(stamp):
@@ -44,11 +51,11 @@ class Clock:
             return self._counted(stamp)
         first, second, third, fraction = found.groups()
         around = stamp[: found.start()], stamp[found.end() :]
-        part_s = float(f".{fraction[1:]}") if fraction else 0.0
+        part = (fraction or "").replace(",", ".")
         self.resolution_s = min(self.resolution_s, 0.001 if fraction else 1.0 if third else 60.0)
         if fraction and not third:  # all that Excel saves of a time with milliseconds: 06:06.8
             self.resolution_s = 0.1
-            return None if any(around) else int(first) * 60 + int(second) + part_s
+            return None if any(around) else int(first) * 60 + float(second + part)
         if around not in self._around:
             if len(self._around) > 10_000:
                 self._around.clear()
@@ -57,7 +64,13 @@ class Clock:
             return None
         midnight_s, half = known
         hour = int(first) if half is None else int(first) % 12 + (12 if half == "p" else 0)
-        return midnight_s + hour * HOUR_S + int(second) * 60 + int(third or 0) + part_s
+        minute_s = midnight_s + hour * HOUR_S + int(second) * 60
+        if fraction and not around[1]:
+            self._minute = (minute, minute_s)
+        return minute_s + float(f"{third or 0}{part}")
+
+    def has_wrapped(self, back_s: float) -> bool:
+        return 0.8 * self.wraps_s <= back_s <= self.wraps_s + CLOCK_STEP_S
 
     def time_at(self, seconds: float) -> datetime | None:
         """None if the log does not say: it has no dates, or 03/04 could be in March or in April."""

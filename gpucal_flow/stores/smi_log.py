@@ -12,22 +12,17 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from gpucal_flow.record.errors import GpucalError
-from gpucal_flow.record.model import Context, Event, Host, Recording
-from gpucal_flow.record.reading import HOST, Reading
-from gpucal_flow.record.recorder import Recorder
-from gpucal_flow.record.series import LONGEST_RUN_S
+from gpucal_flow.record.model import Context, Recording
 from gpucal_flow.stores.files import BASE64_START
-from gpucal_flow.stores.log_columns import LOST
-from gpucal_flow.stores.log_gpus import LoggedGpu, Roster
+from gpucal_flow.stores.log_fold import Fold
 from gpucal_flow.stores.log_rows import NEITHER, Entry, LogRows
+from gpucal_flow.stores.log_times import CLOCK_STEP_S, Clock
 from gpucal_flow.stores.tables import Table
 
 # The interval, the order of the rows and the GPUs in a poll are judged from this many rows.
 _HEAD_ROWS = 4000
 # Rows that a spreadsheet has sorted by something else must be held to be put back, at about 1 kB each.
 _MOST_ROWS_TO_SORT = 100_000
-# Time may go back this far, as when a clock is corrected, and the log still counts as being in order.
-_CLOCK_STEP_S = 60.0
 _SHORTEST_INTERVAL_S = 0.001
 
 
@@ -59,72 +54,17 @@ def read_log(
         )
     entries = iter(rows) if interval_s is None else _timed(rows, interval_s)
     head = list(itertools.islice(entries, _HEAD_ROWS))
-    if not _is_in_order(head, rows.clock.wraps_s):
+    if not _is_in_order(head, rows.clock):
         head = _sorted(itertools.chain(head, entries))
     if not head[0].who and (gpus := _gpus_in_a_poll(head, rows.clock.resolution_s)) > 1:
         rows.notes.append(f"No column names the GPU. Rows come {gpus} at a time, and were taken in that order.")
         entries = _numbered(itertools.chain(head, entries), gpus, _longest_pause_s(head) / 2)
         head = list(itertools.islice(entries, _HEAD_ROWS))
 
-    fold = _Fold(rows, table, interval_s or _interval_s(head, rows.clock.resolution_s), head[0].seconds)
+    fold = Fold(rows, table.number, interval_s or _interval_s(head, rows.clock.resolution_s), head[0].seconds)
     for entry in itertools.chain(head, entries):
         fold.add(entry)
     return replace(fold.recording(), context=Context(task=name))
-
-
-class _Fold:
-    def __init__(self, rows: LogRows, table: Table, interval_s: float, first_s: float) -> None:
-        self._rows = rows
-        self._interval_s = interval_s
-        self._origin_s = first_s - interval_s / 2  # each reading is put in the middle of its bucket
-        self._recorder = Recorder(interval_s)
-        self._roster = Roster(self._recorder, table.number)
-
-    def add(self, entry: Entry) -> None:
-        gpu = self._roster.known.get(entry.who) or self._roster.find(entry)
-        if gpu is None:
-            return
-        t_s = self._time(gpu, entry)
-        self._recorder.add(Reading(t_s, gpu.uuid, entry.values, entry.gaps))
-        if entry.gaps and LOST in entry.gaps.values():
-            self._recorder.add(Event(t_s, "device-lost", "nvidia-smi said that the GPU is lost", gpu.uuid))
-
-    def recording(self) -> Recording:
-        rows, roster = self._rows, self._roster
-        if not roster.gpus.keys() - {HOST}:
-            raise GpucalError("no row says which GPU it is about")
-        for seconds, words in rows.lost:
-            self._recorder.add(Event(max(seconds - self._origin_s, 0), "device-lost", words, roster.named_in(words)))
-        recording = self._recorder.snapshot(max(gpu.t_s for gpu in roster.gpus.values()))
-        if not any(device.summary for device in recording.devices):
-            raise GpucalError("none of its readings is a number")
-        unread = [name for name in rows.layout.unread if name != "-"]
-        notes = [*rows.notes, *([f"Columns not used: {', '.join(unread)[:500]}."] if unread else [])]
-        is_timed = "time" in rows.layout.columns
-        return replace(
-            recording,
-            simulated=roster.is_simulated,
-            started_at=rows.clock.time_at(self._origin_s) if is_timed else None,
-            driver=replace(roster.driver, gpu_count=len(recording.devices), notes=["Read from a log.", *notes]),
-            devices=sorted(recording.devices, key=lambda device: device.index or 0),
-            host=recording.host if HOST in roster.gpus else Host(name=roster.host),
-        )
-
-    def _time(self, gpu: LoggedGpu, entry: Entry) -> float:
-        """Seconds into the run. They never go back, and polls that share a coarse stamp are spread over it."""
-        clock = self._rows.clock
-        t_s = entry.seconds - self._origin_s + gpu.wrapped_s
-        if entry.seconds == gpu.stamp_s:
-            t_s = min(gpu.t_s + self._interval_s, t_s + clock.resolution_s)
-        elif t_s < gpu.t_s - _CLOCK_STEP_S - clock.resolution_s:
-            if not _is_wrap(gpu.t_s - t_s, clock.wraps_s):
-                raise GpucalError(f"line {entry.line}: the time goes back; sort the rows by time, the oldest first")
-            gpu.wrapped_s += clock.wraps_s
-            t_s += clock.wraps_s
-        if t_s >= LONGEST_RUN_S:
-            raise GpucalError(f"line {entry.line}: its time is decades after the first row's")
-        gpu.stamp_s, gpu.t_s = entry.seconds, max(t_s, gpu.t_s)
-        return gpu.t_s
 
 
 def _timed(entries: Iterable[Entry], interval_s: float) -> Iterator[Entry]:
@@ -132,10 +72,6 @@ def _timed(entries: Iterable[Entry], interval_s: float) -> Iterator[Entry]:
     for entry in entries:
         yield entry._replace(seconds=polls[entry.who] * interval_s)
         polls[entry.who] += 1
-
-
-def _is_wrap(back_s: float, wraps_s: float) -> bool:
-    return 0.8 * wraps_s <= back_s <= wraps_s + _CLOCK_STEP_S
 
 
 def _steps_s(head: list[Entry]) -> list[float]:
@@ -146,10 +82,10 @@ def _steps_s(head: list[Entry]) -> list[float]:
     return [b - a for times in by_gpu.values() for a, b in itertools.pairwise(times)]
 
 
-def _is_in_order(head: list[Entry], wraps_s: float) -> bool:
+def _is_in_order(head: list[Entry], clock: Clock) -> bool:
     steps = _steps_s(head)
     back = [-step for step in steps if step < 0]
-    return 10 * len(back) <= max(len(steps), 10) and all(s <= _CLOCK_STEP_S or _is_wrap(s, wraps_s) for s in back)
+    return 10 * len(back) <= max(len(steps), 10) and all(s <= CLOCK_STEP_S or clock.has_wrapped(s) for s in back)
 
 
 def _sorted(entries: Iterable[Entry]) -> list[Entry]:
