@@ -1,6 +1,7 @@
 """What timing a training step adds to it, on the CPU."""
 
 import contextlib
+import itertools
 import time
 from statistics import median
 
@@ -21,7 +22,7 @@ def step_us(watch):
             (weight * batch).backward()
             optimizer.step()
             times.append(time.thread_time())
-    return 1e6 * median(b - a for a, b in zip(times[100:], times[101:], strict=False))
+    return 1e6 * median(b - a for a, b in itertools.pairwise(times[100:]))
 
 
 def main():

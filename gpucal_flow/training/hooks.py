@@ -39,7 +39,7 @@ class TorchHooks:
         self._since_leader: set[int] = set()
 
     def install(self) -> None:
-        """Call again once the compiler has loaded. Hiding from it any sooner would import it, which takes seconds."""
+        """Call again once the compiler has loaded: on an old torch, we can hide from it only then."""
         if self.gap:
             return
         self._undo.close()
@@ -62,8 +62,12 @@ class TorchHooks:
                 self._allocator.read_every_device()
 
     def step_ended(self) -> None:
-        if self._is_on:
-            self._guarded(self._step_ended)()
+        try:
+            if self._is_on and self._cuda_clock and self._allocator:
+                self._cuda_clock.step_ended()
+                self._allocator.step_ended(self._device, self._tracker.count)
+        except internals.FAULTS as error:
+            self._give_up(error)
 
     def describe(self, rank: Rank) -> Rank:
         rank = replace(rank, flops_per_step=self.observer.flops_per_step, **self._identity)
@@ -75,19 +79,19 @@ class TorchHooks:
         torch, optimizers = self._torch, internals.optimizer_module()
         self._allocator = self._allocator or Allocator(torch.cuda)
         loader = torch.utils.data.DataLoader
-        self._wrap(loader, "__init__", None, lambda counts, arguments, _: self.observer.loader_made(arguments[0]))
-        self._wrap(loader, "__iter__", "data", self._left)
+        self._wrap(loader, "__init__", None, lambda arguments, _: self.observer.loader_made(arguments[0]))
+        self._wrap(loader, "__iter__", "data", None)
         self._wrap(internals.loader_iterator_class(), "__next__", "data", self._fetched)
-        self._wrap(torch.autograd, "backward", "backward", self._left)
+        self._wrap(torch.autograd, "backward", "backward", None)
         for register, hook in (
             (optimizers.register_optimizer_step_pre_hook, self._optimizer_began),
             (optimizers.register_optimizer_step_post_hook, self._optimizer_ended),
         ):
-            self._undo.callback(register(self._hidden(self._guarded(hook))).remove)
+            self._undo.callback(register(self._guarded(hook)).remove)
 
-    def _wrap(self, owner: Any, name: str, phase: str | None, after: _Function) -> None:
+    def _wrap(self, owner: Any, name: str, phase: str | None, after: _Function | None) -> None:
         original = getattr(owner, name)
-        enter, after = self._hidden(self._guarded(self._tracker.enter)), self._hidden(self._guarded(after))
+        enter, leave = self._guarded(self._tracker.enter), self._guarded(after or self._tracker.leave)
 
         @functools.wraps(original)
         def wrapper(*arguments: Any, **options: Any) -> Any:
@@ -96,22 +100,17 @@ class TorchHooks:
                 result = original(*arguments, **options)
             finally:
                 if counts or (phase is None and not sys.exc_info()[0]):
-                    after(counts, arguments, result)
+                    leave(arguments, result) if after else leave()
             return result
 
         # Not recursive: whether the compiler sees what torch calls from here is none of our business.
-        patched = self._hidden(wrapper, recursive=False)
+        patched = internals.hidden_from_compiler(wrapper, recursive=False)
         setattr(owner, name, patched)
 
         @self._undo.callback
         def unwrap() -> None:
             if getattr(owner, name) is patched:  # under someone else's wrapper, ours stays and passes calls through
                 setattr(owner, name, original)
-
-    def _hidden(self, function: _Function, recursive: bool = True) -> _Function:
-        if internals.COMPILER not in sys.modules:
-            return function
-        return self._torch.compiler.disable(function, recursive=recursive)  # type: ignore[no-any-return]
 
     def _guarded(self, function: _Function) -> _Function:
         def guarded(*arguments: Any) -> Any:
@@ -120,17 +119,14 @@ class TorchHooks:
             except internals.FAULTS as error:
                 self._give_up(error)
 
-        return guarded
+        return internals.hidden_from_compiler(guarded, recursive=True)
 
     def _give_up(self, error: Exception) -> None:
         self._is_on, self._tracker.on_edge = False, None
         self.gap = f"this torch could not be followed ({describe(error)})"
         self._on_step()
 
-    def _left(self, counts: bool, arguments: Any, result: Any) -> None:
-        self._tracker.leave()
-
-    def _fetched(self, counts: bool, arguments: Any, batch: Any) -> None:
+    def _fetched(self, arguments: Any, batch: Any) -> None:
         samples = None if batch is None else _size_of(batch, self._torch.Tensor)
         self._tracker.leave(samples)
         if self.observer.is_watching and samples is not None:
@@ -151,7 +147,7 @@ class TorchHooks:
             return
         if self._is_timing_optimizer:
             self._tracker.leave()
-        if not self._leads(id(optimizer)):
+        if (self._leader != id(optimizer) or self._since_leader) and not self._leads(id(optimizer)):
             return
         if self._device is None:
             self._meet(optimizer)
@@ -159,7 +155,8 @@ class TorchHooks:
             self.observer.end()
         if not self._tracker.is_by_hand:
             self._tracker.end_step()
-            self._step_ended()
+            if self._cuda_clock:
+                self.step_ended()
             self._on_step()
 
     def _leads(self, optimizer: int) -> bool:
@@ -184,11 +181,6 @@ class TorchHooks:
             self._cuda_clock = CudaClock(torch.cuda, device, self._tracker)
             if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
                 self._identity["gpu"] = f"GPU-{uuid}"
-
-    def _step_ended(self) -> None:
-        if self._cuda_clock and self._allocator:
-            self._cuda_clock.step_ended()
-            self._allocator.step_ended(self._device, self._tracker.count)
 
 
 def _size_of(batch: Any, tensor: type) -> int:

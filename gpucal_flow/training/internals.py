@@ -1,6 +1,8 @@
 """Every private torch name that we use. If one has moved, phases become a gap and the training goes on."""
 
+import contextlib
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -46,6 +48,23 @@ def open_optimizer_steps() -> int:
         count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == source
         frame = frame.f_back
     return count
+
+
+def hidden_from_compiler(function: Callable[..., Any], *, recursive: bool) -> Callable[..., Any]:
+    """What `torch.compiler.disable` does, without the wrapper that would more than double the cost of our hooks.
+
+    That is the fallback, once the compiler is there: using it any sooner would import it, which takes seconds.
+    """
+    torch = sys.modules["torch"]
+    with contextlib.suppress(*FAULTS):
+        frames = torch._C._dynamo.eval_frame
+        skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(
+            function.__code__, frames._FrameExecStrategy(skip, skip if recursive else as_usual)
+        )
+        vars(function)["_torchdynamo_disable"] = True
+        return function
+    return torch.compiler.disable(function, recursive=recursive) if COMPILER in sys.modules else function  # type: ignore[no-any-return]
 
 
 def has_compiled() -> bool:

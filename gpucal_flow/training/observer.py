@@ -108,10 +108,9 @@ class Observer:
             self.flops_per_step = float(per_token * self._tokens) or None
 
     def _module_called(self, module: Any, inputs: Any) -> None:
-        if self._torch.compiler.is_compiling():
-            return
         try:
-            self._look_at(module)
+            if not self._torch.compiler.is_compiling():
+                self._look_at(module)
         except internals.FAULTS:
             self._parameters.clear()
             self._unhook()

@@ -59,7 +59,13 @@ def test_torch_is_left_as_it_was_found():
 
 
 @pytest.mark.parametrize("whole_step", [False, True], ids=["fullgraph model", "whole step"])
-def test_compiled_graphs_are_unchanged(whole_step):
+@pytest.mark.parametrize("fallback", [False, True], ids=["private", "public"])
+def test_compiled_graphs_are_unchanged(whole_step, fallback, monkeypatch):
+    assert internals.hidden_from_compiler(plain := lambda: None, recursive=True) is plain
+    if fallback:
+        torch.compiler.reset()  # the compiler takes its own copy of the name
+        monkeypatch.delattr(torch._C._dynamo.eval_frame, "_FrameAction")
+
     def graphs():
         torch.compiler.reset()
         seen, model = [], small()
