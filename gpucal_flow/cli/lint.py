@@ -33,7 +33,7 @@ def _print_patch(result: Lint) -> None:
     if result.patch_folder != Path.cwd():
         output.say(f"Apply this patch in {result.patch_folder}.", stderr=True)
     if by_hand := [finding.id for finding in result.findings if finding.id not in result.fixes]:
-        output.say(f"Not in the patch, because it takes judgement: {', '.join(by_hand)}.", stderr=True)
+        output.say(f"Not in the patch, and left to you: {', '.join(by_hand)}.", stderr=True)
     elif not result.patch:
         output.say("There is nothing to patch.", stderr=True)
 

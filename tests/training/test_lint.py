@@ -60,8 +60,8 @@ def advised(result):
     return {finding.id: finding.evidence["place"] for finding in result.findings}
 
 
-def patched(result, tool=("git", "apply")):
-    subprocess.run(tool, input=result.patch, check=True)
+def patched(result):
+    subprocess.run(["git", "apply"], input=result.patch, check=True)
     return Path("train.py").read_bytes()
 
 
@@ -331,8 +331,14 @@ def test_a_file_that_cannot_be_read_gets_its_place_and_its_cause(data, words):
         lint(data)
 
 
+def test_imports_beyond_the_limit_are_a_gap(monkeypatch):
+    monkeypatch.setattr(files, "MAX_TOTAL_BYTES", 100)
+    result = lint("import helper\n" + NAIVE, helper="")
+    assert (result.files, "local imports come to over" in result.gaps[0]) == (["train.py"], True)
+
+
 def test_a_long_chain_of_names_ends_as_unknown():
-    chain = "n0 = 0\n" + "".join(f"n{i + 1} = n{i}\n" for i in range(3000))
+    chain = "n0 = 0\n" + "".join(f"n{i + 1} = n{i}\n" for i in reversed(range(3000)))
     assert lint(f"{HEAD}{chain}DataLoader(d, num_workers=n3000)").set_up.loader_workers is None
 
 

@@ -14,10 +14,10 @@ from gpucal_flow.training.lint.readings import Reading, Readings
 
 # These leave torch's precision, compiler and backends alone. Any other import may be what sets them.
 _BYSTANDERS = """
-    PIL absl albumentations click cv2 datasets dotenv einops evaluate fire gpucal_flow h5py huggingface_hub hydra
-    librosa loguru matplotlib metaflow mlflow numpy omegaconf pandas peft polars psutil pyarrow pydantic requests rich
-    safetensors scipy seaborn sentencepiece skimage sklearn soundfile tensorboard tensorboardX tiktoken timm tokenizers
-    torch torchaudio torchmetrics torchvision tqdm transformers typer typing_extensions wandb yaml
+    PIL absl airflow albumentations click cv2 datasets dotenv einops evaluate fire gpucal_flow h5py huggingface_hub
+    hydra librosa loguru matplotlib metaflow mlflow numpy omegaconf pandas peft polars psutil pyarrow pydantic requests
+    rich safetensors scipy seaborn sentencepiece skimage sklearn soundfile tensorboard tensorboardX tiktoken timm
+    tokenizers torch torchaudio torchmetrics torchvision tqdm transformers typer typing_extensions wandb yaml
 """
 _LIBRARIES_OF = {"transformers": {"trl"}, "lightning": {"lightning", "pytorch_lightning"}}
 

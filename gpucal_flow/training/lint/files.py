@@ -13,9 +13,9 @@ from pathlib import Path
 
 from gpucal_flow.record.errors import GpucalError
 
-# The largest modules of transformers are a quarter of a MiB, and few projects reach a tenth of this total.
+# A very long module is a quarter of a MiB. The total is about 100,000 lines.
 MAX_FILE_BYTES = 2 * 2**20
-MAX_TOTAL_BYTES = 8 * 2**20
+MAX_TOTAL_BYTES = 4 * 2**20
 # A folder of examples or logs may have one of these names, and Python would still import the library.
 _LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "peft", "trl")
 
@@ -57,6 +57,8 @@ class Project:
 
 def inside(folder: Path, name: str) -> Path | None:
     """As Python chooses: a package, then a module, then a plain folder of modules."""
+    if name == "gpucal_flow":  # it travels beside a flow, and is no part of the user's program
+        return None
     # os.path gives False where pathlib would raise, as for a name that is too long.
     if os.path.isfile(folder / name / "__init__.py"):  # noqa: PTH113
         return folder / name

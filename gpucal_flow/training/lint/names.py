@@ -139,7 +139,9 @@ class Names:
         for use in self.scopes.mentions[callee.name]:
             if isinstance(use, ast.alias) and not use.asname:
                 continue
-            if self.origin(use) is not callee:
+            if (meant := self.origin(use)) is None and isinstance(use, ast.Name):
+                return None
+            if meant is not callee:
                 continue
             call = self.scopes.parents[use]
             if not isinstance(call, ast.Call) or call.func is not use or (named := self.keywords(call)) is None:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,10 @@ class Program:
         self.nodes = sorted(self._reachable(), key=self._position)
         """The expressions that can run: the script's first, and each file's in order."""
         self._calls = [(node, self.names.origin(node.func)) for node in self.nodes if isinstance(node, ast.Call)]
-        self._words = [(node, word) for node in self.nodes if (word := self._own_word(node))]
+        self._words: dict[str, list[ast.expr]] = defaultdict(list)
+        for node in self.nodes:
+            if word := self._own_word(node):
+                self._words[word].append(node)
 
     def calls(self, pattern: str) -> list[ast.Call]:
         """Of library functions whose whole dotted name matches, however they were imported."""
@@ -60,7 +64,8 @@ class Program:
 
     def words(self, pattern: str) -> list[ast.expr]:
         """The names, attributes and strings that match as a whole."""
-        return [node for node, word in self._words if re.fullmatch(pattern, word)]
+        matching = filter(re.compile(pattern).fullmatch, self._words)
+        return sorted((node for word in matching for node in self._words[word]), key=self._position)
 
     def name_of(self, node: ast.AST) -> str:
         """Its library's name for it, or nothing."""
@@ -72,7 +77,7 @@ class Program:
         named = self.names.keywords(call)
         is_spread = place is not None and any(isinstance(one, ast.Starred) for one in call.args)
         given = call.args[place] if place is not None and place < len(call.args) and not is_spread else None
-        given = given or (named or {keyword.arg: keyword.value for keyword in call.keywords}).get(name)
+        given = given or (named or {keyword.arg or "": keyword.value for keyword in call.keywords}).get(name)
         value = self.value(given) if given else UNKNOWN if named is None or is_spread else default
         return Argument(call, name, given, value)
 

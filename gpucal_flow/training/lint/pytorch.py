@@ -14,6 +14,7 @@ from gpucal_flow.training.lint.readings import (
     agreed,
     as_flag,
     as_text,
+    assumed,
     if_used,
     of_argument,
     purpose,
@@ -74,7 +75,7 @@ def read_device(program: Program, default: ast.expr | None) -> Reading | None:
         if k.arg in ("device", "device_map")
     ]
     if not moves:
-        return default and Reading("cpu", default)
+        return assumed("cpu", default)
     return agreed(Reading(_device_named(program, node), node) for node in moves)
 
 
@@ -105,7 +106,7 @@ def _precision(program: Program, default: ast.expr | None) -> Reading | None:
         return stated if default else None
     if (loads and not stated) or program.words(_LOW_PRECISION):
         return None
-    return default and Reading("fp32", default)
+    return assumed("fp32", default)
 
 
 def _autocast(program: Program, call: ast.Call) -> Reading | None:
@@ -140,14 +141,14 @@ def _tf32(program: Program, default: ast.expr | None) -> Reading | None:
     said += _assignments(program, "allow_tf32", "matmul")
     if said or program.words(r"fp32_precision|\w*TF32_\w*OVERRIDE"):
         return agreed(said)
-    return default and Reading(False, default)
+    return assumed(False, default)
 
 
 def _cudnn_benchmark(program: Program, default: ast.expr | None) -> Reading | None:
     if program.words(r"deterministic|use_deterministic_algorithms|flags"):  # tuning would spoil that
         return None
     said = _assignments(program, "benchmark", "cudnn")
-    return agreed(said) if said else default and Reading(False, default)
+    return agreed(said) if said else assumed(False, default)
 
 
 def _assignments(program: Program, attribute: str, owner: str) -> Sequence[Reading | None]:
@@ -170,4 +171,4 @@ def _compiled(program: Program, default: ast.expr | None) -> Reading | None:
     ]
     if uses:
         return if_used(program, [node for node in uses if program.name_of(node) == "torch.compile"])
-    return default and Reading(False, default)
+    return assumed(False, default)

@@ -53,6 +53,10 @@ def if_used(program: Program, nodes: Sequence[ast.expr], value: Any = True) -> R
     return next((Reading(value, node) for node in nodes if not program.is_optional(node)), None)
 
 
+def assumed(value: Any, default: ast.expr | None) -> Reading | None:
+    return Reading(value, default) if default else None
+
+
 def as_count(value: Any) -> int | None:
     return value if type(value) is int and 0 <= value < 2**31 else None
 
