@@ -33,7 +33,7 @@ class Comparison:
 
     @property
     def status(self) -> Status:
-        """ "warn" if anything regressed, "unknown" if nothing could be compared, and otherwise "pass"."""
+        """A regression makes it "warn", and nothing to compare "unknown". Otherwise it is "pass"."""
         return overall_status(self._outcome.findings)
 
     @property

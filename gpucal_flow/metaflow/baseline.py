@@ -30,6 +30,7 @@ from gpucal_flow.stores.metaflow_tasks import profile_in_last_run
 PATIENCE_S = 10.0
 # The look-up ends itself by then, even if the step was killed.
 _LONGEST_LOOK_UP_S = 300
+_REAP_S = 0.2
 _BOOT = (
     "import json, sys; orders = json.loads(sys.argv[1]); sys.path[:] = orders.pop('path'); "
     "from gpucal_flow.metaflow.baseline import main; main(**orders)"
@@ -81,6 +82,8 @@ class Baseline:
                 process.wait(max(deadline_s - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
                 process.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_REAP_S)
                 raise GpucalError("the step ended before Metaflow had answered") from None
             file.seek(0)
             text = file.read()

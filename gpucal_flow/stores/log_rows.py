@@ -35,6 +35,7 @@ class LogRows:
             self._use(layout_of(header.cells))
         else:
             raise GpucalError(_why_no_header(table))
+        self._header = header.cells if header else None
         self.clock = Clock(table.number)
         self.notes: list[str] = []
         self.lost: list[tuple[float, str]] = []
@@ -80,7 +81,7 @@ class LogRows:
 
     def _time(self, cells: list[str]) -> float | None:
         if not self._when:
-            return None if _is_header(cells) else 0.0
+            return None if cells == self._header or _is_header(cells) else 0.0
         first, last = self._when[0], self._when[-1]
         return self.clock.seconds(cells[first] if first == last else f"{cells[first]} {cells[last]}")
 
@@ -89,10 +90,13 @@ class LogRows:
         return len(cells) in widths or (len(cells) > widths[-1] and not any(cells[widths[-1] :]))
 
     def _pass_over(self, line: int, cells: list[str], seconds: float) -> None:
+        if cells == self._header:  # a shell loop around nvidia-smi writes it with every poll
+            return
         text = ", ".join(cells)
         if "GPU is lost" in text:
             self.lost += [(seconds, text[:200])] if len(self.lost) < 100 else []
         elif _is_header(cells):  # nvidia-smi was started again, perhaps with other columns
+            self._header = cells
             if not self._is_given and (layout := layout_of(cells)) != self.layout:
                 self._use(layout)
         else:

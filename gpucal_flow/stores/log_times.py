@@ -11,7 +11,7 @@ CLOCK_STEP_S = 60.0
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EPOCH = datetime(1970, 1, 1)
 _TIME = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?([.,][0-9]+)?")
-_SECONDS = re.compile(r"[0-9]{2}\.[0-9]+")
+_SECONDS = re.compile(r"[0-9]{2}\.[0-9]+Z?")
 # As in a file's name: 20260425_160606 or 2026-04-25_16-06-06.
 _WITHOUT_COLONS = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[T_ -]?(\d\d)[-._]?(\d\d)[-._]?(\d\d(?:[.,]\d+)?Z?)", re.ASCII)
 _HALF_DAY = re.compile(r"\s*([ap])\.?\s?m\b\.?", re.IGNORECASE)
@@ -43,7 +43,7 @@ class Clock:
         """None if it is no time."""
         minute, _, rest = stamp.rpartition(":")
         if minute and minute == self._minute[0] and _SECONDS.fullmatch(rest):  # as for nearly every row
-            return self._minute[1] + float(rest)
+            return self._minute[1] + float(rest.removesuffix("Z"))
         found = _TIME.search(stamp)
         if found is None:
             if compact := _WITHOUT_COLONS.fullmatch(stamp):
@@ -65,7 +65,7 @@ class Clock:
         midnight_s, half = known
         hour = int(first) if half is None else int(first) % 12 + (12 if half == "p" else 0)
         minute_s = midnight_s + hour * HOUR_S + int(second) * 60
-        if fraction and not around[1]:
+        if fraction and around[1] in ("", "Z"):
             self._minute = (minute, minute_s)
         return minute_s + float(f"{third or 0}{part}")
 
