@@ -1,7 +1,17 @@
 """A small model of each family, as transformers and PEFT really build it."""
 
+import gpucal_flow as gc
 from tests.sizing.real_runs import peak_gib
 
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
 BATCH, SEQ, VOCABULARY = 2, 128, 1024
 _SHAPE = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": VOCABULARY}
 _DENSE = _SHAPE | {"intermediate_size": 384, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
@@ -72,3 +82,8 @@ def real_peak_gib(family, **options):
 
     autocast = torch.bfloat16 if options.get("precision") == "bf16-mixed" else None
     return peak_gib(lambda: build(family, **options), batch, autocast=autocast, trains=trains)
+
+
+def formula_error(family, **options):
+    found = gc.estimate(config_of(family), batch=BATCH, seq=SEQ, **options)
+    return found.allocated_gib / real_peak_gib(family, **options) - 1

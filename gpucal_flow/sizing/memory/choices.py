@@ -1,10 +1,12 @@
 """The values that each option takes, what each costs, and other people's names for them."""
 
+import contextlib
 import re
+import reprlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from gpucal_flow.record.arguments import require_known
+from gpucal_flow.record.arguments import as_number, require_known
 from gpucal_flow.record.errors import GpucalError
 
 
@@ -110,6 +112,13 @@ _ALIASES = {
     "lora_targets": {f"{role}_proj": role for role in ("q", "k", "v", "o", "gate", "up", "down")}
     | {"lm_head": "head", "all-linear": "all"},
 }
+
+
+def as_size(name: str, highest: int, value: object) -> int:
+    with contextlib.suppress(GpucalError):
+        if (number := as_number(name, value, 1, highest)).is_integer():
+            return int(number)
+    raise GpucalError(f"{name} must be a whole number from 1 to {highest:,}, not {reprlib.repr(value)}")
 
 
 def choose(option: str, value: object, known: Collection[str]) -> str:

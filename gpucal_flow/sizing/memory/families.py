@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpucal_flow.record.arguments import as_flag, as_number, require_known
+from gpucal_flow.record.arguments import as_flag, require_known
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.sizing.memory.architecture import Architecture
+from gpucal_flow.sizing.memory.choices import as_size
 
 # Several times the widest vocabulary in use.
 _LARGEST_SIZE = 10_000_000
@@ -115,9 +116,7 @@ class _Keys:
 
     def size(self, key: str, otherwise: int | None = None) -> int:
         if (value := self.get(key)) is not None:
-            if not (size := as_number(key, value, 1, _LARGEST_SIZE)).is_integer():
-                raise GpucalError(f"{key} must be a whole number, not {value!r}")
-            return int(size)
+            return as_size(key, _LARGEST_SIZE, value)
         if key in self._defaults:
             return self.assumed.setdefault(key, self._defaults[key])
         if otherwise is None:

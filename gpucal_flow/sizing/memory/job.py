@@ -1,15 +1,15 @@
 """The options of an estimate: checked, completed with defaults, and split into phases."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpucal_flow.record.arguments import as_flag, as_number, require_known
+from gpucal_flow.record.arguments import as_flag, require_known
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.sizing.memory import choices
 from gpucal_flow.sizing.memory.architecture import Architecture
-from gpucal_flow.sizing.memory.choices import choose, choose_several
+from gpucal_flow.sizing.memory.choices import as_size, choose, choose_several
 
 MOST_BATCH = 1_000_000
 
@@ -60,34 +60,25 @@ class Plan:
     notes: list[str]
 
 
-def _size(option: str, highest: int, value: object) -> int:
-    try:
-        if (number := as_number(option, value, 1, highest)).is_integer():
-            return int(number)
-    except GpucalError:
-        pass
-    raise GpucalError(f"{option} must be a whole number from 1 to {highest:,}, not {value!r}")
-
-
 _READERS: dict[str, Callable[[object], Any]] = {
     "method": partial(choose_several, "method", known=choices.METHODS),
-    "batch": partial(_size, "batch", MOST_BATCH),
-    "seq": partial(_size, "seq", 100_000_000),
+    "batch": partial(as_size, "batch", MOST_BATCH),
+    "seq": partial(as_size, "seq", 100_000_000),
     "precision": partial(choose, "precision", known=choices.PRECISIONS),
     "quantization": partial(choose, "quantization", known=("none", *choices.QUANTIZATIONS)),
     "attention": partial(choose, "attention", known=choices.ATTENTIONS),
-    "gpus": partial(_size, "gpus", 100_000),
+    "gpus": partial(as_size, "gpus", 100_000),
     "sharding": partial(choose, "sharding", known=choices.SHARDINGS),
     "optimizer": partial(choose, "optimizer", known=choices.OPTIMIZERS),
-    "accumulation": partial(_size, "accumulation", 100_000),
+    "accumulation": partial(as_size, "accumulation", 100_000),
     "checkpointing": partial(choose, "checkpointing", known=choices.CHECKPOINTING),
     "loss": partial(choose, "loss", known=choices.LOSSES),
     "compile": partial(as_flag, "compile"),
     "offload": partial(choose_several, "offload", known=choices.OFFLOADS),
-    "lora_rank": partial(_size, "lora_rank", 65_536),
+    "lora_rank": partial(as_size, "lora_rank", 65_536),
     "lora_targets": partial(choose_several, "lora_targets", known=choices.TARGETS),
-    "group_size": partial(_size, "group_size", 65_536),
-    "completion_length": partial(_size, "completion_length", 100_000_000),
+    "group_size": partial(as_size, "group_size", 65_536),
+    "completion_length": partial(as_size, "completion_length", 100_000_000),
 }
 OPTIONS = tuple(_READERS)
 _OF_TRAINING = ("optimizer", "accumulation", "checkpointing", "loss", "compile", "offload")
@@ -132,7 +123,7 @@ def _implied(model: Architecture, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _phase(method: str, values: dict[str, Any], wants_adapters: bool) -> Job:
     has_adapters = method in ("lora", "qlora") or (method == "grpo" and wants_adapters)
-    return Job(**values | {"method": method, "lora_rank": values["lora_rank"] if has_adapters else 0})
+    return replace(Job(**values), method=method, lora_rank=values["lora_rank"] if has_adapters else 0)
 
 
 def _applies(option: str, job: Job) -> bool:

@@ -16,6 +16,7 @@ from gpucal_flow.sizing.memory.families import architecture_of
 MAX_CONFIG_BYTES = 8 * 2**20
 _CONFIG = "config.json"
 _COUNT = re.compile(r"([-+]?\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
+_NEARLY_A_COUNT = re.compile(r"\d[\d.,x]* ?[a-z]{0,3}", re.IGNORECASE)
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _FEWEST_PARAMETERS, _MOST_PARAMETERS = 1e6, 1e13
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -40,6 +41,8 @@ def find_model(model: str | float | os.PathLike[str] | Mapping[str, Any]) -> Mod
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
         if not path.exists() and (count := _COUNT.fullmatch(name.strip())):
             return _of_size(name, float(count[1].replace("_", "")) * _SCALES[count[2].lower()])
+        if not path.exists() and _NEARLY_A_COUNT.fullmatch(name):
+            raise GpucalError("a size is a count of parameters, such as 1.5B; for experts, give the config.json")
         if not path.exists() and not isinstance(model, os.PathLike) and _is_hub_id(name):
             path = _download(name)
         return Model(name, *architecture_of(_read_config(path)))

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def main() -> None:
     ledger = Ledger()
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), _CudaOnTheCpu(), ledger:
-            answer = _trace(pickle.loads(orders_path.read_bytes()), ledger)
+            answer = _trace(orders_path, ledger)
     except GpucalError as error:
         answer = {"error": str(error)}
     except (Exception, SystemExit) as error:  # noqa: BLE001 (it is the user's code)
@@ -45,7 +46,8 @@ def main() -> None:
     answer_path.write_text(json.dumps(answer))
 
 
-def _trace(orders: Orders, ledger: Ledger) -> dict[str, Any]:
+def _trace(orders_path: Path, ledger: Ledger) -> dict[str, Any]:
+    orders: Orders = pickle.loads(orders_path.read_bytes())
     model = orders.build if isinstance(orders.build, torch.nn.Module) else orders.build()
     if not isinstance(model, torch.nn.Module):
         raise GpucalError(f"build must return a torch.nn.Module, not {type(model).__name__}")
@@ -53,6 +55,7 @@ def _trace(orders: Orders, ledger: Ledger) -> dict[str, Any]:
     cast = _TYPES[name] if name and not mixed else None
     model.to(dtype=cast).train(orders.trains)
     batch = _converted(orders.example_input() if callable(orders.example_input) else orders.example_input, cast)
+    orders = replace(orders, example_input=None)  # only the converted batch would be on the GPU
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad and orders.trains]
     if orders.trains and not trainable:
         raise GpucalError("the model has no parameter to train; for a forward pass alone, pass method='inference'")
@@ -66,7 +69,7 @@ def _trace(orders: Orders, ledger: Ledger) -> dict[str, Any]:
             loss = (orders.loss or _any_loss)(output) if optimizer else None
         if optimizer and loss is not None:
             ledger.stage = BACKWARD
-            loss.backward()  # type: ignore[no-untyped-call, unused-ignore]
+            loss.backward()  # type: ignore[no-untyped-call]
             ledger.label("gradients", (parameter.grad for parameter in trainable if parameter.grad is not None))
             ledger.stage = STEP
             optimizer.step()
@@ -133,7 +136,7 @@ def _precision_of(model: torch.nn.Module) -> str:
 def _explain(error: BaseException) -> str:
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    place = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    place = f" (in {frames[-1].name}, at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
         return f"{error.func} needs a tensor's values, and a trace has only shapes{place}; use gpucal calibrate"
     return describe(error) + place
@@ -141,11 +144,11 @@ def _explain(error: BaseException) -> str:
 
 def _attend_as_cuda_does() -> None:
     """With dropout a CPU keeps the whole attention matrix. CUDA's fused kernels keep only a seed."""
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend: Callable[..., torch.Tensor] = torch.nn.functional.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) > 4:
-            return attend(*args[:4], 0.0, *args[5:], **kwargs)  # type: ignore[arg-type, misc, unused-ignore]
+            return attend(*args[:4], 0.0, *args[5:], **kwargs)
         return attend(*args, **kwargs | {"dropout_p": 0.0})
 
     torch.nn.functional.scaled_dot_product_attention = without_dropout

@@ -133,7 +133,7 @@ def _pickled(orders: Orders) -> bytes:
     torch = sys.modules.get("torch")
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-        def reducer_override(self, value: object) -> Any:
+        def reducer_override(self, value: Any) -> Any:
             if torch and type(value) is torch.Tensor:
                 return _empty, (tuple(value.shape), str(value.dtype), value.requires_grad)
             return super().reducer_override(value)

@@ -1,0 +1,91 @@
+"""Runs the real job for just long enough to know its step time and its peak."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpucal_flow.api.job_tree import JobTree
+from gpucal_flow.api.result import Profile, judge, recording_of
+from gpucal_flow.api.watch import Run
+from gpucal_flow.monitor.settings import Settings
+from gpucal_flow.record.errors import GpucalError, warn
+from gpucal_flow.record.model import Context, State
+from gpucal_flow.record.recorder import Detail
+from gpucal_flow.record.wording import duration
+from gpucal_flow.sizing.memory.calibration import Calibration, calibration_of
+from gpucal_flow.sizing.memory.settling import Settling
+
+_POLL_S = 0.25
+_STATISTICS_ONLY = Detail(1, ())
+
+
+@dataclass(frozen=True)
+class Trial:
+    least_steps: int
+    timeout_s: float
+    total_steps: int | None
+
+
+@dataclass(frozen=True)
+class _Ending:
+    state: State
+    reason: str | None = None
+    failure: str | None = None
+
+
+def calibrate(
+    command: Sequence[str], trial: Trial, settings: Settings, is_cancelled: Callable[[], bool], stdout: int | None
+) -> tuple[Calibration, Profile]:
+    if settings.disabled:
+        raise GpucalError("GPUCAL_DISABLE is set, so no step would be counted")
+    # Only the program's name: its arguments may hold secrets.
+    watched = Run(replace(settings, torch=True), Context(task=Path(command[0]).name))
+    watched.start()
+    job = ending = None
+    try:
+        job = _start(command, stdout)
+        ending = _follow(job, watched, trial, is_cancelled)
+    finally:
+        try:
+            watched.stop(ending and ending.failure)  # first, so that the job's last moments are not taken for its work
+        finally:
+            if job:
+                _stop(job)
+    recording = recording_of(watched.profile())
+    context = replace(recording.context, calibrated=ending.reason is None)
+    profile = judge(replace(recording, state=ending.state, context=context))
+    return calibration_of(recording_of(profile), profile.findings, ending.reason, trial.total_steps), profile
+
+
+def _start(command: Sequence[str], stdout: int | None) -> JobTree:
+    try:
+        return JobTree(command, stdout)
+    except OSError as error:
+        raise GpucalError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+
+def _stop(job: JobTree) -> None:
+    if job.exit_code() is None:
+        warn("stopping the job")  # many programs answer SIGTERM with a traceback
+    if survivors := job.stop():
+        warn(f"these processes of the job would not end: {', '.join(map(str, survivors))}")
+
+
+def _follow(job: JobTree, watched: Run, trial: Trial, is_cancelled: Callable[[], bool]) -> _Ending:
+    settling = Settling(trial.least_steps)
+    while True:
+        time.sleep(_POLL_S)
+        code = job.exit_code()  # before the snapshot, which then holds all that an ended job did
+        recording = recording_of(watched.profile(_STATISTICS_ONLY))
+        missing = settling.missing(recording, has_ended=code == 0)
+        if is_cancelled():
+            return _Ending("interrupted", "it was interrupted")
+        if code:
+            return _Ending("failed", f"the job failed with exit code {code}", f"exit code {code}")
+        if missing is None:
+            return _Ending("finished")
+        if code == 0:
+            return _Ending("finished", f"the job ended, and {missing}")
+        if recording.duration_s >= trial.timeout_s:
+            return _Ending("interrupted", f"after {duration(trial.timeout_s)}, {missing}")
