@@ -9,6 +9,7 @@ from typing import Any
 from gpucal_flow import health
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import Profile, recording_of, redacted
+from gpucal_flow.api.screening_id import screening_id
 from gpucal_flow.api.software import software_stack, with_fingerprint
 from gpucal_flow.health.collectives import fit_for_all_reduce
 from gpucal_flow.health.cooling import burn_figures
@@ -40,7 +41,7 @@ def check(level: str | None = None, *, redact: bool = False, **options: Any) -> 
     `options` are `config` (a TOML file), `skip`, and the thresholds in docs/checks.md. The result's `status`
     is the verdict; nothing is raised for a sick GPU. `redact` hashes UUIDs and the host's name.
     """
-    return Check(resolve_criteria({"level": level, **options}), Context(), hide_names=redact).run()
+    return Check(resolve_criteria({"level": level, **options}), Context(screening_id=screening_id()), hide_names=redact).run()
 
 
 class Check:
