@@ -48,7 +48,7 @@ def calibrate(
         ending = _follow(job, watched, trial, is_cancelled)
     finally:
         try:
-            watched.stop(ending and ending.failure)  # first, so that the job's last moments are not taken for its work
+            watched.stop(ending.failure if ending else None)  # first, so that its last moments are not taken for work
         finally:
             if job:
                 _stop(job)

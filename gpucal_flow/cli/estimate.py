@@ -93,7 +93,7 @@ def _show(result: Estimate) -> None:
         phases = ", ".join(f"{name} {size:,.1f} GiB" for name, size in result.phases.items())
         output.say(f"Sized for the heaviest phase: {phases}.")
     if result.unvalidated:
-        output.say(f"Unvalidated: no real run backs the figures for {' or '.join(result.unvalidated)}.", "yellow")
+        output.say(f"Unvalidated: no GPU run backs the figures for {' or '.join(result.unvalidated)}.", "yellow")
 
     parts = [[name.replace("_", " "), f"{size:7,.2f}"] for name, size in result.parts.items() if size >= 0.005]
     output.print_table(Section("", [f"At the peak ({result.peak_at})", "GiB".rjust(7)], parts))

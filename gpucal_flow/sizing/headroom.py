@@ -10,7 +10,7 @@ CONTEXT_GIB = 1.0
 FRAGMENTATION = 0.10
 # For what a short run or an estimate does not see: a longer batch, an evaluation, a checkpoint.
 MARGIN = 0.10
-# A share alone leaves a small job too little: published peaks of small models are up to 2.7 GiB over our estimates.
+# A share alone leaves a small job too little: published peaks of small models can be 2 to 3 GiB over our estimates.
 _FIXED_MARGIN_GIB = 0.5
 # A card filled beyond this has no room for a second process or a wrong guess.
 _TIGHT_SHARE = 0.9

@@ -153,6 +153,10 @@ def test_only_the_config_is_fetched_from_the_hub(gpucal, hub):
     assert json.loads(done.stdout)["parameters"] == gc.estimate(LLAMA_8B).parameters
     assert set(asked) == {"/acme/model/resolve/main/config.json"}
 
+    offline = environment | {"HF_HUB_OFFLINE": "1"}
+    assert gpucal("estimate", "acme/model", "--json", env=offline).stdout == done.stdout
+    assert "cannot be reached" in gpucal("estimate", "acme/other", env=offline).stderr
+
 
 @pytest.mark.parametrize(("name", "message"), [("acme/gated", "is gated"), ("acme/nothing", "no such model")])
 def test_the_hubs_refusal_is_one_line(gpucal, hub, name, message):

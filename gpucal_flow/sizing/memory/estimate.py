@@ -39,7 +39,7 @@ class Estimate:
     trainable_parameters: int
     rough: bool = False
     unvalidated: list[str] = field(default_factory=list)
-    """What this estimate rests on that was never compared with a real run."""
+    """What this estimate rests on that was never compared with a run on a GPU."""
     settings: dict[str, Any]
     defaults: list[str]
     """The settings that were not given."""

@@ -82,6 +82,7 @@ def architecture_of(config: Mapping[str, Any]) -> tuple[Architecture, list[str]]
     name = config.get("model_type")
     if not isinstance(name, str):
         raise GpucalError("it names no model_type, so it is not a Hugging Face model's config")
+    name = name.strip().lower()
     try:
         require_known("architecture", [name], FAMILIES)
     except GpucalError as error:

@@ -20,6 +20,7 @@ _NEARLY_A_COUNT = re.compile(r"\d[\d.,x]* ?[a-z]{0,3}", re.IGNORECASE)
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _FEWEST_PARAMETERS, _MOST_PARAMETERS = 1e6, 1e13
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_TIMEOUT_S = 10
 _FILE_SUFFIXES = (".json", ".safetensors", ".gguf", ".bin", ".pt", ".yaml")
 
 
@@ -62,18 +63,22 @@ def _is_hub_id(name: str) -> bool:
 
 def _download(repository: str) -> Path:
     with needs_extra("hub", package="huggingface_hub", purpose="it is not a file here, and a Hugging Face id"):
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
         from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
     try:
-        return Path(hf_hub_download(repository, _CONFIG))
+        # Asked first, because without a network the download would retry for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _CONFIG), timeout=_HUB_TIMEOUT_S)
+        return Path(hub.hf_hub_download(repository, _CONFIG))
     except GatedRepoError:
         problem = "the model is gated: accept its licence on Hugging Face, and set HF_TOKEN"
     except RepositoryNotFoundError:
         problem = "no such file here, and no such model on Hugging Face (a private one needs HF_TOKEN)"
+    except EntryNotFoundError:
+        problem = f"it has no {_CONFIG} on Hugging Face"
     except Exception as error:  # noqa: BLE001 (each release of the client has another HTTP library)
-        absent = isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError)
-        unreachable = f"no such file here, and Hugging Face cannot be reached ({describe(error)})"
-        problem = f"it has no {_CONFIG} on Hugging Face" if absent else unreachable
+        problem = f"no such file here, and Hugging Face cannot be reached ({describe(error)})"
+    if isinstance(cached := hub.try_to_load_from_cache(repository, _CONFIG), str):
+        return Path(cached)
     raise GpucalError(problem)
 
 

@@ -69,7 +69,7 @@ def _trace(orders_path: Path, ledger: Ledger) -> dict[str, Any]:
             loss = (orders.loss or _any_loss)(output) if optimizer else None
         if optimizer and loss is not None:
             ledger.stage = BACKWARD
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             ledger.label("gradients", (parameter.grad for parameter in trainable if parameter.grad is not None))
             ledger.stage = STEP
             optimizer.step()

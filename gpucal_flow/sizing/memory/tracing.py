@@ -20,7 +20,7 @@ from gpucal_flow.sizing.memory.cards import card
 from gpucal_flow.sizing.memory.choices import PRECISIONS, choose
 from gpucal_flow.sizing.memory.estimate import Estimate, in_gib
 
-# Ten times what a model of 8B parameters takes.
+# A model of 8B parameters takes about 12 s.
 TIMEOUT_S = 300
 _OPTIMIZERS = ("adamw", "adamw-foreach", "sgd", "sgd-momentum")
 _OPTIONS = ("method", "precision", "optimizer", "loss", "timeout_s")
@@ -107,7 +107,7 @@ def _run(orders: Orders, timeout_s: float) -> dict[str, Any]:
         try:
             status = subprocess.run(
                 [sys.executable, "-c", _BOOT, *arguments],
-                env=environment | {"CUDA_VISIBLE_DEVICES": ""},
+                env=environment | {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=output,
