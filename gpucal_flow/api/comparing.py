@@ -11,7 +11,8 @@ from gpucal_flow.record.findings import Finding, Status, overall_status
 from gpucal_flow.record.model import Recording
 from gpucal_flow.record.plain import to_plain
 from gpucal_flow.report.comparison import comparison_report
-from gpucal_flow.report.overlay import framed, one_line, overlay_page
+from gpucal_flow.report.overlay import one_line, overlay_page
+from gpucal_flow.report.page import framed
 from gpucal_flow.report.text import summary_lines, table_lines
 from gpucal_flow.report.view import Report
 

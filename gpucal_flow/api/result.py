@@ -1,6 +1,5 @@
 """Profile: the public object over a Recording and its findings."""
 
-import html
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from gpucal_flow.record.findings import Finding, Status, apply_rules, overall_st
 from gpucal_flow.record.model import Device, Measured, Recording
 from gpucal_flow.record.reading import HOST
 from gpucal_flow.report.build import build_report
-from gpucal_flow.report.page import render_page
+from gpucal_flow.report.page import framed, render_page
 from gpucal_flow.report.payload import CARD, FILE, payload, xcom_payload
 from gpucal_flow.report.text import summary_lines
 from gpucal_flow.report.view import Report
@@ -90,9 +89,7 @@ class Profile:
         return f"<Profile {self.status}: {len(self.devices)} GPUs, {self._recording.duration_s:g} s{simulated}>"
 
     def _repr_html_(self) -> str:
-        # In a frame, so that the page's style and the notebook's leave each other alone.
-        page = html.escape(render_page(card_of(self)))
-        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="width:100%;height:760px;border:0"></iframe>'
+        return framed(render_page(card_of(self)))
 
 
 # For the adapters. These are functions so that Profile offers users only what the docs name.

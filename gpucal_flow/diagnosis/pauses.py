@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from statistics import median
+from statistics import fmean, median
 
 from gpucal_flow.diagnosis import evidence
 from gpucal_flow.diagnosis.evidence import IDLE_PCT, SETTLED_S, Spell
@@ -137,11 +137,11 @@ def _stalled_gpus(recording: Recording) -> Iterator[Finding]:
         return
     periods_s = [b.start_s - a.start_s for a, b in itertools.pairwise(inner)]
     period_s, lost_s = median(periods_s), sum(spell.length_s for spell in inner)
-    is_even = 2 * sum(abs(one - period_s) <= _EVEN_SPACING * period_s for one in periods_s) > len(periods_s)
-    if is_even and (share := lost_s / recording.duration_s) >= _STALL_SHARE:
+    even_s = [one for one in periods_s if abs(one - period_s) <= _EVEN_SPACING * period_s]
+    if 2 * len(even_s) > len(periods_s) and (share := lost_s / recording.duration_s) >= _STALL_SHARE:
         yield _stalls(
             "warn" if evidence.is_the_tasks(recording) else "info",
-            f"GPU work stopped every {duration(period_s)}, for {share:.0%} of the run",
+            f"GPU work stopped every {duration(fmean(even_s))}, for {share:.0%} of the run",
             f"{len(inner):,} pauses of about {duration(lost_s / len(inner))}.",
             "Load data and write checkpoints in the background, so that they overlap with the GPU's work.",
             len(inner),

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any
 from metaflow import current
 
 from gpucal_flow.record.codec import Document
-from gpucal_flow.report.page import render_page
+from gpucal_flow.report.page import inert_json, render_page
 from gpucal_flow.stores.metaflow_tasks import CARD_TYPE
 
 MOVED = (AttributeError, ImportError, LookupError, StopIteration, TypeError)
@@ -22,10 +23,11 @@ class DirectCard:
 
     def __init__(self, flow: Any, card_type: str = CARD_TYPE) -> None:
         from metaflow.datastore import FlowDataStore
-        from metaflow.plugins.cards.card_datastore import CardDatastore
+        from metaflow.plugins.cards.card_datastore import CardDatastore, CardNameSuffix
 
         self._type, self._decorator = card_type, _ours_among(_decorators(flow), card_type)
         self._uuid, self._id = self._decorator._card_uuid, self._decorator.attributes["id"]
+        self._data_suffix = CardNameSuffix.DATA
         store = self._decorator._flow_datastore
         root = CardDatastore.get_storage_root(store.TYPE)
         cards = FlowDataStore(store.flow_name, None, storage_impl=type(store._storage_impl), ds_root=root)
@@ -37,9 +39,18 @@ class DirectCard:
 
     def write(self, payload: Document) -> None:
         token = "live" if payload["state"] == "running" else "final"
-        self.write_page(render_page(payload, reload_token=token))
-        update = {"reload_token": token, "data": payload, "created_on": time.time()}
-        self._store.save_data(self._uuid, self._type, update, card_id=self._id)
+        data, store = inert_json(payload), self._store
+        self.write_page(render_page(data, reload_token=token))
+        update = {"reload_token": token, "created_on": time.time()}
+        try:  # `save_data` would serialise the payload again, which is a third of a refresh
+            path = store.get_card_location(
+                store._get_data_write_path(), self._type, self._uuid, self._id, self._data_suffix
+            )
+            save = store._backend.save_bytes
+        except MOVED:
+            store.save_data(self._uuid, self._type, {**update, "data": payload}, card_id=self._id)
+        else:
+            save([(path, io.BytesIO(f'{json.dumps(update)[:-1]}, "data": {data}}}'.encode()))], overwrite=True)
 
     def write_page(self, page: str) -> None:
         self._store.save_card(self._uuid, self._type, page, card_id=self._id)

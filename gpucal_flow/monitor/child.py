@@ -25,6 +25,10 @@ _BOOT = (
     "from gpucal_flow.monitor.sampler import main; main()"
 )
 _REAP_S = 0.2
+# Readings wait in the pipe for a twentieth of the run so far, up to this. Folding several at once costs the step
+# far less, and the pipe outlives a sampler that crashes.
+_LONGEST_NAP_S = 5.0
+_PIPE_BYTES = 65536
 
 
 def binding_path() -> Path | None:
@@ -44,6 +48,10 @@ class Child:
     def __init__(self, orders: Orders, deliver: Callable[["Child", bytes | None], None]) -> None:
         self.started_s = self.heard_s = time.monotonic()
         self._deliver = deliver
+        self._origin_s = orders.origin_s
+        self._longest_nap_s = 0.0 if orders.is_check else _LONGEST_NAP_S
+        self.nap_s = 0.0
+        self._hurry = threading.Event()
         self._breadcrumb = Breadcrumb.create()
         shared = () if self._breadcrumb is None else (self._breadcrumb.descriptor,)
         # We keep the reading end open too: writing to a dead sampler must not raise SIGPIPE in the step.
@@ -72,11 +80,20 @@ class Child:
         return self._breadcrumb.call() if self._breadcrumb else None
 
     def tell(self, word: bytes) -> None:
+        self._hurry.set()
         os.write(self._input[1], word)
+
+    def hurry(self) -> None:
+        self._hurry.set()
+
+    def notice_exit(self) -> None:
+        if self._process.poll() is not None:
+            self._hurry.set()
 
     def end(self) -> int | None:
         """Returns the exit status, or None for a sampler so deep in the driver that it cannot die yet."""
         self._process.kill()
+        self._hurry.set()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_S)
         self._close()
@@ -92,9 +109,12 @@ class Child:
         assert self._process.stdout is not None
         rest = b""
         with contextlib.suppress(OSError), self._process.stdout as output:
-            while chunk := output.read(65536):
+            while chunk := output.read(_PIPE_BYTES):
                 self.heard_s = time.monotonic()
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     self._deliver(self, line)
+                if len(chunk) < _PIPE_BYTES // 2:
+                    self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s)
+                    self._hurry.wait(self.nap_s)
         self._deliver(self, None)

@@ -16,7 +16,7 @@ def refresh_wait_s(elapsed_s: float) -> float:
     """Often at first, when people are looking; later, when a snapshot adds little, seldom."""
     if elapsed_s < _FIRST_READINGS_S / 2:
         return _FIRST_READINGS_S
-    return min(max(elapsed_s / 20, FASTEST_REFRESH_S), SLOWEST_REFRESH_S)
+    return min(max(elapsed_s / 6, FASTEST_REFRESH_S), SLOWEST_REFRESH_S)
 
 
 class Publisher:

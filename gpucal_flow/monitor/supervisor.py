@@ -154,8 +154,9 @@ class Monitor:
 
     def _is_stuck(self, child: Child) -> bool:
         now_s, timeout_s = time.monotonic(), self._settings.call_timeout_s
+        child.notice_exit()
         call = child.current_call()
-        quiet_s = max(self._settings.interval_s, HOST_S) + timeout_s
+        quiet_s = max(self._settings.interval_s, HOST_S) + timeout_s + child.nap_s
         quiet_s += _START_UP_S if child.heard_s == child.started_s else 0
         suspect: object = None
         if call and now_s - call.started_s > timeout_s:
@@ -183,6 +184,11 @@ class Monitor:
 
     def _replace_child(self, why: str) -> None:
         assert self._child is not None
+        if why == "hang":  # what it sent before it hung may still be in the pipe
+            self._child.hurry()
+            time.sleep(0.05)
+            while not self._inbox.empty():
+                self._receive(0)
         call, lived_s = self._child.current_call(), time.monotonic() - self._child.started_s
         status = self._drop_child()
         if lived_s > _SETTLED_S:

@@ -9,27 +9,35 @@ from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 from gpucal_flow.record.errors import GpucalError
-from gpucal_flow.record.series import Series
+from gpucal_flow.record.series import Series, Summary
 
 _T = TypeVar("_T")
 _Decoder = Callable[[Any, str], Any]
 # Far above any real figure, and low enough that arithmetic on it cannot overflow.
 _LARGEST_NUMBER = 1e20
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 _WORDS = {str: "text", bool: "true or false", list: "a list"}
 
 
 def to_plain(value: Any) -> Any:
-    if isinstance(value, Series):  # nearly all of a profile's values, and plain already
-        return {"step_s": value.step_s, "min": value.min[:], "mean": value.mean[:], "max": value.max[:]}
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, dict):
-        return {key: to_plain(item) for key, item in value.items()}
+        return {key: item if type(item) in _SCALARS else to_plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_plain(item) for item in value]
+        return [item if type(item) in _SCALARS else to_plain(item) for item in value]
+    if isinstance(value, Summary):  # these two are nearly all of a profile, and plain already
+        return dict(vars(value))
+    if isinstance(value, Series):
+        return {"step_s": value.step_s, "min": value.min[:], "mean": value.mean[:], "max": value.max[:]}
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds")
-    return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return {name: to_plain(getattr(value, name)) for name in _names_of(type(value))}  # type: ignore[arg-type]
+
+
+@cache
+def _names_of(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def from_plain(kind: type[_T], value: Any, where: str = "") -> _T:

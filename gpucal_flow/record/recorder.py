@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from gpucal_flow.record.conditions import GpuCondition, NodeCondition
+from gpucal_flow.record.history import History
 from gpucal_flow.record.metrics import (
     GPU_METRICS,
     GPU_TALLIES,
@@ -15,10 +16,11 @@ from gpucal_flow.record.metrics import (
 )
 from gpucal_flow.record.model import Device, Driver, Event, Host, Measured, Recording
 from gpucal_flow.record.reading import HOST, Inspection, Inventory, Message, Reading, Topology
-from gpucal_flow.record.series import MAX_BUCKETS, History
+from gpucal_flow.record.series import MAX_BUCKETS
 from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
 
 _M = TypeVar("_M", bound=Measured)
+_HIGHEST = {key: metric.highest for key, metric in METRICS.items()}
 _UNDER_LOAD_PCT = 50
 _MARKED_THROTTLES = (*HARDWARE_SLOWDOWNS, "software_thermal")
 
@@ -122,19 +124,23 @@ class _Ledger:
     def add(self, reading: Reading) -> None:
         t_s, histories, gaps = reading.t_s, self.histories, self._gaps
         for key, raw in reading.values.items():
-            value, low, high = (raw, raw, raw) if isinstance(raw, (int, float)) else raw
-            metric = METRICS[key]
-            if not 0 <= low <= high <= metric.highest:  # NaN fails this too
+            if isinstance(raw, (float, int)):
+                value = low = high = raw
+            else:
+                value, low, high = raw
+            if not 0 <= low <= high <= _HIGHEST[key]:  # NaN fails this too
                 self._miss(reading, key, "the value was implausible")
                 continue
             if key in gaps:
                 del gaps[key]
-            if key in GPU_TALLIES:
+            if key in histories:
+                histories[key].add(t_s, value, low, high)
+            elif key in GPU_TALLIES:
                 self._tally(reading, key, value)
-                continue
-            if key not in histories:
+            else:
+                metric = METRICS[key]
                 histories[key] = History(self._interval_s, max(self._interval_s, metric.every_s), metric.digits)
-            histories[key].add(t_s, value, low, high)
+                histories[key].add(t_s, value, low, high)
         for key, reason in reading.gaps.items():
             self._miss(reading, key, reason)
         is_silent = reading.values.keys() <= {"xid_events"}

@@ -1,6 +1,5 @@
 """Several runs on one set of charts. The profile's page draws it, with each run in the place of a GPU."""
 
-import html
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -44,12 +43,6 @@ def overlay_page(document: Document, report: Report, lines: Sequence[dict[str, S
         "report": to_plain(report),
     }
     return render_page({"state": "finished", **document, **drawn})
-
-
-def framed(page: str) -> str:
-    """For a notebook: in a frame, so that the page's style and the notebook's leave each other alone."""
-    style = "width:100%;height:760px;border:0"
-    return f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" style="{style}"></iframe>'
 
 
 def _by_run(chart: Chart) -> Chart:

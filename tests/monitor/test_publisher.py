@@ -6,7 +6,7 @@ from tests.support.waiting import wait_for
 
 
 def test_refreshes_come_every_5_s_at_first_and_never_slower_than_30_s():
-    assert [refresh_wait_s(elapsed_s) for elapsed_s in (2, 90, 300, 600, 604_800)] == [5, 5, 15, 30, 30]
+    assert [refresh_wait_s(elapsed_s) for elapsed_s in (2, 30, 90, 180, 604_800)] == [5, 5, 15, 30, 30]
 
 
 def test_failing_storage_is_retried_and_costs_one_warning(capsys):

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpucal_flow.record.series import MAX_BUCKETS, History
+from gpucal_flow.record.history import History
+from gpucal_flow.record.series import MAX_BUCKETS
 
 
 def history_of(values, step_s=1.0, **options):
@@ -86,3 +87,18 @@ def test_coarsening_a_stored_series_keeps_peaks_and_gaps():
     assert len(coarse.mean) == math.ceil(1000 / 64)
     assert coarse.max[950 // 64] == 99
     assert coarse.mean[5] is None
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(seed=st.integers(0, 1000), points=st.sampled_from([4, 256]))
+def test_a_snapshot_is_the_same_however_many_came_before(seed, points):
+    noise = random.Random(seed)
+    watched, unwatched, t_s = History(1.0, 1.0, 1), History(1.0, 1.0, 1), 50.0
+    for _ in range(2500):
+        t_s += noise.choices([1, 2.5, 40, -9], [200, 9, 1, 1])[0]
+        value = noise.uniform(0, 700)
+        for history in (watched, unwatched):
+            history.add(t_s, value, value, value)
+        if noise.random() < 0.05:
+            watched.series(t_s, noise.choice([points, points, 64]))
+    assert watched.series(t_s, points) == unwatched.series(t_s, points)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import gpucal_flow as gc
 from gpucal_flow.monitor.samples import SampleFile
+from gpucal_flow.record.history import History
 from gpucal_flow.record.reading import HOST, Reading
-from gpucal_flow.record.series import History
 from tests.support.captures import CAPTURES, needs_captures
 from tests.support.waiting import problems
 

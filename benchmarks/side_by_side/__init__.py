@@ -1,0 +1,1 @@
+"""gpucal beside its peers, each in a real Metaflow step over the same scripted driver."""
