@@ -46,9 +46,11 @@ compat-%:
 test-cluster: .compat/cluster/.installed
 	.compat/cluster/bin/pytest tests/cluster/celery_fleet.py
 
+# Airflow's Celery provider cannot import Celery 5.7.
+.compat/cluster/.installed: PINNED = 'apache-airflow[celery,postgres]==3.3.2' celery==5.6.3
 .compat/cluster/.installed: $(PACKAGING)
 	test -d .compat/cluster || $(PYTHON) -m venv .compat/cluster
-	.compat/cluster/bin/pip install --quiet 'apache-airflow[celery,postgres]==3.3.2' playwright pytest pytest-timeout -e .
+	.compat/cluster/bin/pip install --quiet $(PINNED) playwright pytest pytest-timeout -e .
 	@touch $@
 
 $(BIN)/python:

@@ -130,7 +130,7 @@ class GpuFleetRollUp(compat.BaseSensorOperator):
         from gpucal_flow.api.screening import absent, result_of
 
         if state not in _ENDED:
-            what = "No worker took its check" if state == "queued" else f"Its check was {state or 'not scheduled'}"
+            what = "No worker had taken its check" if state == "queued" else f"Its check was {state or 'not scheduled'}"
             return absent(queue, f"{what} when the wait of {self.timeout:g} s ended.")
         value = ti.xcom_pull(task_ids=task_id, key=PROFILE_KEY) if state in ("success", "failed") else None
         result = None if value is None else result_of(value, queue)

@@ -68,8 +68,7 @@ def fleet(
     if as_json:
         output.print_json(document)
     else:
-        for _, line in fleet_lines(report):
-            output.say(line)
+        output.print_lines(fleet_lines(report))
         output.say(f"Wrote {REPORT_STEM}.html, .md and .json, passing_nodes.txt and failing_nodes.txt in {out}")
     return exit_code(verdict.findings, fail_on)
 

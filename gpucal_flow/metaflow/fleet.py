@@ -12,6 +12,7 @@ from gpucal_flow.health.fleet.results import Result
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.wrappers import GpuJoinGuard
 from gpucal_flow.record.arguments import require_known
+from gpucal_flow.record.codec import Document
 from gpucal_flow.record.errors import GpucalError, describe, warn
 from gpucal_flow.record.fleet import encode_fleet
 from gpucal_flow.report.fleet import FleetReport, build_fleet_report, fleet_page
@@ -63,6 +64,9 @@ class gpu_fleet(StepMutator):
 class GpuRollUp(GpuJoinGuard):
     """Added by @gpu_fleet. Being a guard too, it keeps the branches' checks from failing `merge_artifacts`."""
 
+    def init(self, **kwargs: Any) -> None:
+        """Metaflow insists on this, and does not take an inherited one."""
+
     def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> None:
         super().pre_step(step_name, flow, inputs)
         names, branches = self.get_args_kwargs()[1]["names"], list(inputs)
@@ -103,11 +107,19 @@ def _result(branch: Any, source: str, names: Sequence[str]) -> Result:
         value = getattr(branch, name, None)
         if isinstance(value, Profile):
             value = value.to_dict()
-        elif outerbounds.is_artifact(value):
-            value = value.get(outerbounds.OUR_KEY)  # type: ignore[union-attr]
+        elif isinstance(value, Mapping) and outerbounds.OUR_KEY in value:
+            value = _if_the_branchs_own(value[outerbounds.OUR_KEY])
         if value is not None:
             return result_of(value, source)
     return absent(source, f"Its task left no {names[0]} artifact.")
+
+
+def _if_the_branchs_own(profile: Document) -> Document | None:
+    """Artifacts are inherited, so a branch that died may still hold the profile of a step before the split."""
+    _, run_id, step, _ = profile["context"]["task"].split("/")
+    if current.step_name not in current.graph["steps"].get(step, {}).get("next", ()):
+        return None
+    return {**profile, "context": {**profile["context"], "screening_id": run_id}}
 
 
 def _sources(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:

@@ -138,6 +138,13 @@ def test_files_as_people_save_them_count_and_other_files_are_left_alone(fleet, t
         assert (fleet("nodes")[0], lists(folder)) == (0, (["a", "b", "c"], []))
 
 
+def test_a_stray_file_is_named_and_puts_no_false_host_in_the_lists(fleet, tmp_path):
+    (save(tmp_path / "nodes", node("a")) / "notes.json").write_text("{}")
+    code, printed, _ = fleet("nodes", "--expect", "a")
+    assert (code, lists(tmp_path / "nodes")) == (0, (["a"], []))
+    assert "notes.json is no expected node's result" in printed
+
+
 def test_no_result_at_all_is_never_a_pass_and_leaves_no_old_list(fleet, tmp_path):
     (save(tmp_path / "nodes") / "passing_nodes.txt").write_text("gpu01\n")
     assert (fleet("nodes")[0], lists(tmp_path / "nodes")) == (3, ([], []))

@@ -68,14 +68,13 @@ def test_the_roll_up_names_the_sick_worker_and_the_absent_third_while_its_check_
 
 
 @pytest.mark.browser
-def test_the_tab_shows_the_fleets_report(cluster, page, tmp_path):
+def test_the_tab_shows_the_fleets_report(cluster, page):
     page.set_default_timeout(90_000)
     cluster.log_in(page)
     page.goto(f"{cluster.url}/dags/screen/runs/r/tasks/gpu_fleet.roll_up/plugin/gpu")
     tab = page.frame_locator("iframe")
     assert tab.locator(".exclude").inner_text() == "c,gpu02"
-    assert "No worker took its check" in tab.locator(".answer").inner_text()
-    page.screenshot(path=tmp_path / "tab.png")
+    assert "No worker had taken its check" in tab.locator(".answer").inner_text()
 
 
 def test_the_run_succeeds_once_airflow_has_given_the_third_check_up(cluster):

@@ -33,6 +33,7 @@ def failures(verdict):
 def test_a_foreach_names_the_sick_node_and_the_dead_third_in_an_artifact_and_a_card(nodes, tmp_path):
     source = """
     class F(FlowSpec):
+        @gpu_profile  # which the dead branch inherits
         @step
         def start(self):
             self.hosts = ["gpu01", "gpu02", "gpu03"]

@@ -16,6 +16,7 @@ class Cluster(Airflow):
     @contextlib.contextmanager
     def running(self, workers):
         """`workers` maps each worker's queues to the variables that make it a machine of its own."""
+        self._processes = {}
         with contextlib.ExitStack() as self._stack:
             database, broker = self._postgres(), self._redis()
             self.choose_address()
@@ -38,6 +39,12 @@ class Cluster(Airflow):
                 self._start(name, ["airflow", "celery", "worker", *options, "--pid", f"{name}.pid"], variables)
             self.wait_for_token()
             yield self
+
+    def request(self, *arguments, **options):
+        """Tests poll through this, so a part that has died ends the wait at once, with its log."""
+        for name, process in self._processes.items():
+            assert process.poll() is None, (self.home / f"{name}.log").read_text()[-4000:]
+        return super().request(*arguments, **options)
 
     def _postgres(self):
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
@@ -64,12 +71,15 @@ class Cluster(Airflow):
     def _start(self, name, command, variables=None, **options):
         with (self.home / f"{name}.log").open("w") as log:
             options = {"cwd": self.home, "env": self.environment | (variables or {}), **options}
-            self._stack.callback(_end, subprocess.Popen(command, stdout=log, stderr=log, **options))
+            self._processes[name] = subprocess.Popen(command, stdout=log, stderr=log, **options)
+        self._stack.callback(_end, self._processes[name])
 
 
 def _end(process):
     import psutil
 
+    if process.poll() is not None:
+        return
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     process.terminate()  # PostgreSQL gives its shared memory back only if it is asked to end
     for left in psutil.wait_procs(family, timeout=10)[1]:

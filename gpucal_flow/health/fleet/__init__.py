@@ -55,22 +55,25 @@ def awaited(results: Sequence[Result], screening: Screening) -> list[str]:
 
 
 def _roll_call(results: Sequence[Result], screening: Screening) -> tuple[list[Result], list[Finding]]:
-    """Adds the expected nodes that are absent, and drops what earlier screenings of other nodes left behind."""
+    """Adds the expected nodes that are absent. Of the others, it keeps those that took part in this screening."""
     if screening.expected is None:
         return list(results), []
-    expected, kept, left_over = set(screening.expected), list[Result](), list[str]()
+    expected, kept, left_over, findings = set(screening.expected), list[Result](), list[str](), list[Finding]()
     for result in results:
-        if result.host not in expected and result.was_read and staleness(result, screening):
-            left_over.append(result.host)
-        else:
+        if result.host in expected or (result.was_read and not staleness(result, screening)):
             kept.append(result)
+        elif result.was_read:
+            left_over.append(result.host)
+        else:  # its name may be no node's, and Slurm refuses a whole list for one such name
+            title, message = f"{result.source} is no expected node's result", f"It cannot be read: {result.damage}."
+            findings.append(Finding("unreadable-result", "warn", title, message, "Remove it."))
     heard = {result.host for result in kept}
     kept += [Result(host=host, absence="No result was found.") for host in expected - heard]
     notes = [
         ("unexpected-nodes", "Results of nodes that were not expected are judged too", heard - expected),
         ("left-over-results", "Earlier results of nodes that were not expected are left out", left_over),
     ]
-    return kept, [Finding(check, "info", title, compact(hosts)) for check, title, hosts in notes if hosts]
+    return kept, findings + [Finding(check, "info", title, compact(hosts)) for check, title, hosts in notes if hosts]
 
 
 def _by_node(results: Sequence[Result], screening: Screening) -> dict[str, list[Result]]:
