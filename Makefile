@@ -24,11 +24,17 @@ lint: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu -rP
 
-bench: .venv/.dev
-	$(BIN)/python -m benchmarks.budgets
-	$(BIN)/python -m benchmarks.dag_import
-	$(BIN)/python -m benchmarks.passive_check
-	$(BIN)/python -m benchmarks.fleet
+BENCHMARKS := side_by_side long_run step_hooks dag_import passive_check fleet smi_log 'estimates --cpu' scaling
+
+# Runs them all, and fails if any was over its budget.
+bench: .venv/.peers
+	@over=0; for one in $(BENCHMARKS); do echo "== $$one"; $(BIN)/python -m benchmarks.$$one || over=1; done; exit $$over
+
+# nvitop would replace our pinned nvidia-ml-py with an older one.
+.venv/.peers: .venv/.dev
+	$(BIN)/pip install --quiet --no-deps nvitop==1.7.2
+	$(BIN)/pip install --quiet mlflow-skinny==3.18.2
+	@touch $@
 
 test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import time
 from statistics import median
 
@@ -32,7 +33,8 @@ def main():
     print(
         f"A step of {alone:.0f} us takes {added:.1f} us more (x{1 + added / alone:.2f}); the budget is {BUDGET_US} us."
     )
+    return added > BUDGET_US
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -41,7 +41,8 @@ def check(level: str | None = None, *, redact: bool = False, **options: Any) -> 
     `options` are `config` (a TOML file), `skip`, and the thresholds in docs/checks.md. The result's `status`
     is the verdict; nothing is raised for a sick GPU. `redact` hashes UUIDs and the host's name.
     """
-    return Check(resolve_criteria({"level": level, **options}), Context(screening_id=screening_id()), hide_names=redact).run()
+    criteria = resolve_criteria({"level": level, **options})
+    return Check(criteria, Context(screening_id=screening_id()), hide_names=redact).run()
 
 
 class Check:

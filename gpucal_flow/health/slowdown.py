@@ -112,7 +112,7 @@ def was_slowed(device: Device) -> bool:
 def _lost_s(device: Device, reason: str, recording: Recording) -> float | None:
     """By how far the clock fell short of its best, and no more than the time for which it was held down."""
     clock = device.summary.get("sm_clock_mhz")
-    if clock is None or not clock.max:
+    if clock is None or not clock.max or recording.criteria.level:  # a check has no work to lose
         return None
     return round(min(recording.duration_s * (1 - clock.mean / clock.max), device.throttle[reason].total_s), 1)
 

@@ -74,7 +74,7 @@ def _notes(recording: Recording, findings: Sequence[Finding]) -> list[Note]:
             label = recording.label_of(finding.subject)
             title = finding.title.replace(label, "") if label else (finding.title, finding.message)
             alike.setdefault((finding.id, finding.status, finding.action, title), []).append(finding)
-    notes = []
+    notes: list[Note] = []
     for first, *others in alike.values():
         title, message = first.title or first.id, first.message
         if others and (label := recording.label_of(first.subject)):

@@ -13,12 +13,13 @@ from gpucal_flow.sizing import headroom
 from gpucal_flow.sizing.cost import card_of, held_devices
 from gpucal_flow.sizing.scaling import Pace
 
-Doubt = Literal["gpu-out-of-memory", "host-out-of-memory", "failed", "running", "preallocated", "short"]
+Doubt = Literal["gpu-out-of-memory", "host-out-of-memory", "failed", "running", "unread", "preallocated", "short"]
 DOUBTS: dict[Doubt, str] = {
     "gpu-out-of-memory": "the GPU ran out of memory",
     "host-out-of-memory": "the host ran out of memory",
     "failed": "the run did not finish",
     "running": "the run has not ended",
+    "unread": "the GPU's memory was not read",
     "preallocated": "the card seems to be preallocated, as by JAX, TensorFlow or vLLM",
     "short": "the run was too short to show its peak",
 }
@@ -106,6 +107,7 @@ def _doubt(recording: Recording, findings: Sequence[Finding], devices: Sequence[
         "failed": recording.state in ("failed", "interrupted") and not calibrated,
         # A killed task's last card says "running" for ever, so a live card must be as safe as a failed one's.
         "running": recording.state == "running",
+        "unread": not training.peak_allocated_mib and any(_peak_mib(device) is None for device in devices),
         "preallocated": any(_is_preallocated(recording, device) for device in devices),
         "short": not calibrated and not _is_long_enough(recording.duration_s, training, devices),
     }

@@ -38,6 +38,13 @@ def test_a_request_that_is_about_right_is_left_alone():
     assert (sentence, code) == ("The request matches what was used.", "@resources(gpu=1, cpu=16, memory=131072)")
 
 
+def test_memory_that_was_not_read_is_not_said_to_match():
+    whole = recording_of(job(context=TWO_GPUS))
+    devices = [replace(d, summary={"utilization_pct": d.summary["utilization_pct"]}) for d in whole.devices]
+    sentence, section = next_time(replace(whole, devices=devices), [])
+    assert (sentence, section.code) == ("Keep the request as it is: the GPU's memory was not read.", UNCHANGED)
+
+
 def test_airflow_gets_a_pod_override_that_kubernetes_accepts():
     pytest.importorskip("kubernetes")
     names = {}
