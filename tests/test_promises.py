@@ -1,23 +1,73 @@
 """What users wrote against a release keeps working, and what they stored keeps opening. Only ever add here."""
 
+import dataclasses
 import inspect
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import gpucal_flow as gc
+from gpucal_flow.api.comparing import Comparison
+from gpucal_flow.api.pick_result import Pick
 from gpucal_flow.cli import gpucal
 from gpucal_flow.metaflow.options import ARGUMENTS
+from gpucal_flow.record.criteria import Criteria
 from gpucal_flow.report.page import render_page
 
 STORED = Path(__file__).with_name("stored")
 FLAGS = {
-    "run": "--out --html --xcom --samples --interval",
-    "report": "--html --png --pdf --redact --json",
+    "run": "--out --html --xcom --samples --interval --torch --no-torch --price-per-hour --flops-per-step",
+    "report": "--html --png --pdf --columns --interval --redact --json",
+    "compare": "--html --fail-on-regression --json",
+    "lint": "--diff --json",
     "check": "--level --min-gpus --min-free-memory-gib --exclusive --skip --set --config --out --out-dir --html "
-    "--host --redact --fail-on --exit-zero --json",
+    "--host --screening-id --redact --fail-on --exit-zero --json",
+    "fleet": "--expect --wait --screening-id --max-age --out --fail-on --json",
+    "bench": "--quick --tests --sizes --group-sizes --iterations --gemm-s --timeout --tolerance-pct --backend --out "
+    "--html --fail-on --json",
+    "estimate": "--method --batch --seq --precision --optimizer --accumulation --lora-rank --lora-targets "
+    "--checkpointing --loss --attention --compile --offload --quantization --gpus --sharding --group-size "
+    "--completion-length --gpu --json",
+    "calibrate": "--total-steps --price-per-hour --steps --timeout --interval --out --json",
+    "pick": "--vram-gib --headroom-pct --gpus --gpu --provider --exclude --bf16 --no-bf16 --min-compute-capability "
+    "--min-cpus --min-ram-gib --spot --no-spot --max-usd-per-hour --budget-usd --deadline-hours --total-steps --rank "
+    "--prices --live --timeout-s --json",
     "doctor": "--json",
+}
+OF_A_RUN = "interval samples_path torch price_per_hour flops_per_step"
+FUNCTIONS = {
+    "profile": OF_A_RUN,
+    "load": "source columns interval",
+    "check": "level redact",
+    "compare": "baseline new",
+    "estimate": "model example_input gpu",
+    "phase": "name",
+    "step": "samples",
+    "pick": "vram_gib headroom_pct gpus gpu provider exclude bf16 min_compute_capability min_cpus min_ram_gib spot "
+    "max_usd_per_hour budget_usd deadline_hours total_steps rank prices live timeout_s",
+}
+RESULTS = {
+    gc.Profile: "status findings devices to_dict to_html to_records plot",
+    Comparison: "status findings regressions to_dict to_html",
+    Pick: "candidates to_dict",
+}
+THRESHOLDS = (
+    "level skip min_gpus min_free_memory_gib max_temperature_c gpu_name min_driver_version min_compute_capability "
+    "exclusive allow_processes multi_node rdma_ports sustained_s busy_memory_gib busy_utilization_pct "
+    "max_new_corrected_errors max_remapped_rows max_retired_pages max_pcie_replays_per_min kernel_log_minutes "
+    "min_memlock_gib min_open_files min_shm_gib probe_timeout_s burn_s peer_tolerance_pct copy_tolerance_pct "
+    "min_reference_pct reference_tflops reference_memory_gb_s reference_all_reduce_gb_s hot_room_idle_c "
+    "stop_temperature_c max_blind_s"
+)
+OPERATORS = {
+    "GpuCheckOperator": f"{OF_A_RUN} level check_options min_gpus min_free_memory_gib max_temperature_c gpu_name "
+    "min_driver_version min_compute_capability retry_on_failure on_unhealthy python_callable op_args op_kwargs "
+    "bash_command env artifact_path conn_id",
+    "GpuFleetCheck": "group_id queues timeout min_passing roll_up_queue",
 }
 
 
@@ -46,15 +96,26 @@ def test_todays_page_draws_a_stored_xcom_value(path, page):
 
 
 def test_the_public_names_and_arguments():
-    assert set(gc.__all__) >= {"GpucalError", "Profile", "check", "gpu_profile", "gpu_profile_all", "load", "profile"}
-    assert set(dir(gc.Profile)) >= {"status", "findings", "devices", "to_dict", "to_html", "to_records", "plot"}
-    assert inspect.signature(gc.profile).parameters.keys() >= {"interval", "samples_path"}
-    assert inspect.signature(gc.check).parameters.keys() >= {"level", "redact"}
-    decorator = "interval include_artifacts artifact_prefix max_memory_mb samples_path check check_options"
+    assert set(gc.__all__) >= {"GpucalError", "Profile", "gpu_profile", "gpu_profile_all", "gpu_fleet", *FUNCTIONS}
+    for name, arguments in FUNCTIONS.items():
+        assert inspect.signature(getattr(gc, name)).parameters.keys() >= set(arguments.split())
+    for kind, attributes in RESULTS.items():
+        assert set(dir(kind)) >= set(attributes.split())
+    decorator = f"{OF_A_RUN} include_artifacts artifact_prefix max_memory_mb check check_options baseline"
     assert set(ARGUMENTS) >= set(decorator.split())
+    assert {field.name for field in dataclasses.fields(Criteria)} >= set(THRESHOLDS.split())
+
+
+def test_the_operators_and_their_arguments(tmp_path):
+    """In a process of its own, because importing Airflow changes logging and writes to its home."""
+    code = f"""import inspect, json, gpucal_flow.airflow as ours
+print(json.dumps({{n: list(inspect.signature(getattr(ours, n).__init__).parameters) for n in {list(OPERATORS)}}}))"""
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"AIRFLOW_HOME": str(tmp_path)})
+    for name, offered in json.loads(printed.splitlines()[-1]).items():
+        assert set(offered) >= set(OPERATORS[name].split())
 
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_the_commands_and_their_flags(command):
-    offered = {flag for option in gpucal.get_command(None, command).params for flag in option.opts}
-    assert offered >= set(FLAGS[command].split())
+    options = gpucal.get_command(None, command).params
+    assert {flag for option in options for flag in option.opts + option.secondary_opts} >= set(FLAGS[command].split())
