@@ -7,7 +7,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # Metaflow refuses to run without a user's name, and containers often have none.
 export USER ?= $(shell id -un)
 
-.PHONY: demo test lint test-gpu test-compat test-cluster bench
+.PHONY: demo test lint test-gpu test-compat test-cluster bench chaos soak
 
 demo: .venv/.demo
 	@$(BIN)/python examples/demo.py
@@ -35,6 +35,13 @@ bench: .venv/.peers
 	$(BIN)/pip install --quiet --no-deps nvitop==1.7.2
 	$(BIN)/pip install --quiet mlflow-skinny==3.18.2
 	@touch $@
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos.campaign
+	$(MAKE) soak
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.chaos.soak
 
 test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
 

@@ -8,6 +8,7 @@
  * "square <low> <high> <period_s> <duty>" or "ramp <start> <per_s>". A missing key is "not supported".
  * The key "!<function>", or "!*" for all of a GPU's functions, injects a fault: "error <code>",
  * "sleep <seconds>", "hang", "exit" or "crash", and after any of them "once".
+ * "sys ledger <path>" keeps a line "<pid> <monotonic_s> <gpu> <kind> <what>" for each call, fault and value given.
  *
  * Struct layouts are those of the binding. driver.py exports the other symbols as "not supported".
  */
@@ -31,14 +32,27 @@ typedef struct { char key[64], value[192]; } Entry;
 typedef struct { int size, faults; Entry entries[MAX_KEYS]; } Subject;
 
 static Subject sys, subjects[MAX_GPUS][1 + MAX_SLICES];
-static int initialised;
+static int initialised, ledger = -1;
 static struct { int registered, delivered; } xids[MAX_GPUS];
 
-static double now_s(void) {
+static double clock_s(clockid_t clock) {
   struct timespec now;
-  clock_gettime(CLOCK_REALTIME, &now);
+  clock_gettime(clock, &now);
   return now.tv_sec + now.tv_nsec / 1e9;
 }
+
+/* The card's own time. The fault campaign moves clock_gettime's wall clock, and does not reach this one. */
+static double now_s(void) {
+  struct timespec now;
+  timespec_get(&now, TIME_UTC);
+  return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static int slot_of(const Subject *device) { return (device - &subjects[0][0]) % (1 + MAX_SLICES); }
+static int index_of(const Subject *device) { return (device - &subjects[0][0]) / (1 + MAX_SLICES); }
+
+#define NOTE(subject, format, ...) do { if (ledger >= 0) dprintf(ledger, "%d %.6f %d " format "\n", getpid(), \
+  clock_s(CLOCK_MONOTONIC), (subject) && (subject) != &sys ? index_of(subject) : -1, __VA_ARGS__); } while (0)
 
 static void reload(void) {
   static double checked_s;
@@ -64,6 +78,7 @@ static void reload(void) {
     if (subject->size == MAX_KEYS) abort();
     subject->entries[subject->size++] = entry;
     subject->faults += entry.key[0] == '!';
+    if (ledger < 0 && !strcmp(entry.key, "ledger")) ledger = open(entry.value, O_WRONLY | O_APPEND | O_CLOEXEC);
   }
   fclose(file);
 }
@@ -85,11 +100,11 @@ static double number_at(const char *value, double t_s) {
 
 static double number_or(const Subject *subject, const char *key, double otherwise) {
   const char *value = text(subject, key);
-  return value ? number_at(value, now_s()) : otherwise;
+  if (!value) return otherwise;
+  double number = number_at(value, now_s());
+  NOTE(subject, "value %s %.3f", key, number);
+  return number;
 }
-
-static int slot_of(const Subject *device) { return (device - &subjects[0][0]) % (1 + MAX_SLICES); }
-static int index_of(const Subject *device) { return (device - &subjects[0][0]) / (1 + MAX_SLICES); }
 
 static int first_time(const char *function) {
   char path[512];
@@ -105,6 +120,7 @@ static int inject(const Subject *subject, const char *function) {
   const char *fault = text(subject, key);
   if (!fault) fault = text(subject, "!*");
   if (!fault || (strstr(fault, "once") && !first_time(function))) return OK;
+  NOTE(subject, "fault %s", fault);
   if (!strncmp(fault, "error", 5)) return atoi(fault + 5);
   if (!strncmp(fault, "sleep", 5)) usleep(atof(fault + 5) * 1e6);
   if (!strncmp(fault, "exit", 4)) exit(1);
@@ -120,6 +136,7 @@ static int enter(const Subject *device, const char *function) {
     fprintf(log, "%d %s\n", getpid(), function);
     fclose(log);
   }
+  NOTE(device, "call %s", function);
   double latency_us = number_or(&sys, "latency_us", 0);
   if (latency_us) usleep(latency_us);
   if (!initialised && strcmp(function, "nvmlInitWithFlags")) return UNINITIALIZED;
@@ -234,26 +251,41 @@ int nvmlDeviceGetSamples(Subject *device, int kind, u64 since_us, int *type, uns
   ENTER(device); NEED(device, "utilization");
   if (kind != 1) return UNSUPPORTED;
   const char *values = text(device, text(device, "buffered_utilization") ? "buffered_utilization" : "utilization");
-  u64 newest = (u64)(now_s() * 1e6) / SAMPLE_PERIOD_US * SAMPLE_PERIOD_US;
+  u64 newest = (u64)(clock_s(CLOCK_REALTIME) * 1e6) / SAMPLE_PERIOD_US * SAMPLE_PERIOD_US;
   if (newest <= since_us) return NOT_FOUND;
   unsigned room = *count;
   *type = 1, *count = out ? 0 : SAMPLE_RING;
   for (u64 at = newest - (SAMPLE_RING - 1) * SAMPLE_PERIOD_US; out && at <= newest; at += SAMPLE_PERIOD_US)
-    if (at > since_us && *count < room) out[*count].at_us = at, out[(*count)++].value = number_at(values, at / 1e6);
+    if (at > since_us && *count < room) {
+      out[*count].at_us = at, out[(*count)++].value = (long long)number_at(values, at / 1e6);
+      NOTE(device, "value utilization %u", out[*count - 1].value);
+    }
   return OK;
 }
 
 /* "processes" is a list of <pid>:<MiB>. A pid of 0 is the sampler's parent; a MiB of -1 is "not available". */
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Subject *device, unsigned *count, Process *out) {
-  ENTER(device); NEED(device, "processes");
+static int processes(Subject *device, unsigned *count, char *out, size_t stride) {
+  NEED(device, "processes");
   unsigned room = *count, pid;
   int mib, length;
   *count = 0;
   for (const char *rest = text(device, "processes"); sscanf(rest, "%u:%d%n", &pid, &mib, &length) == 2; rest += length)
-    if ((*count)++ < room) out[*count - 1] = (Process){pid ? pid : (unsigned)getppid(), mib < 0 ? ~0ULL : (u64)(mib * MIB), ~0U, ~0U};
+    if ((*count)++ < room) *(Process *)(out + stride * (*count - 1)) = (Process){pid ? pid : (unsigned)getppid(), mib < 0 ? ~0ULL : (u64)(mib * MIB), ~0U, ~0U};
   return *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v2(Subject *device, unsigned *count, char *out) {
+  ENTER(device);
+  return processes(device, count, out, sizeof(Process));
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Subject *device, unsigned *count, char *out) {
+  ENTER(device);
+  const char *driver = text(&sys, "driver");
+  int release = driver && !strncmp(driver, "535.", 4) ? atoi(driver + 4) : 999;
+  return processes(device, count, out, sizeof(Process) + (release < 98 ? 8 : 0)); /* those had one more field */
 }
 
 /* GPM: "gpm" says that it is supported, and "gpm<id>" gives a metric. */

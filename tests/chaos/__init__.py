@@ -1,0 +1,1 @@
+"""The fault campaign and the soak. docs/faults.md describes them."""

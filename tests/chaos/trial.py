@@ -1,0 +1,261 @@
+"""Carries one plan out, with gpucal or without, and gathers what came of it."""
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.chaos.plan import RESET
+from tests.support import driver
+
+ROOT = Path(__file__).parents[2]
+# Three files may each wait 15 s for storage that is stuck.
+DEADLINE_S = 60
+_ORPHAN_S = 5
+FLOW = """
+import os
+from metaflow import FlowSpec, step
+from gpucal_flow import gpu_profile
+from tests.chaos.work import work
+
+class F(FlowSpec):
+    {decorator}
+    @step
+    def start(self):
+        self.result = work()
+        self.next(self.end)
+
+    @step
+    def end(self):
+        with open("journal", "a") as journal:
+            print(self.result, file=journal)
+
+F()
+"""
+
+
+class Machine(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_longlong) for name in "jump_s error delay_ms jumped failed slowed stuck".split()]  # noqa: SIM905
+
+
+@dataclass
+class Outcome:
+    result: str = ""
+    exit_code: int | None = None
+    hung: str | None = None
+    left: list[str] = field(default_factory=list)
+    profile: str | None = None
+    owes_a_profile: bool = False
+    """Nothing kept gpucal from storing the final one."""
+    origin_s: float | None = None
+    ledger: list[list[str]] = field(default_factory=list)
+    hits: Counter = field(default_factory=Counter)
+
+
+def build(folder):
+    driver.build(folder)
+    flags = ["-shared", "-fPIC", "-O1", "-Wall", "-o", folder / "machine.so", Path(__file__).with_name("machine.c")]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, "-ldl"], check=True)
+    return folder
+
+
+class Trial:
+    def __init__(self, plan, folder, library, *, watched):
+        self.plan, self.folder, self.watched, self.outcome = plan, folder, watched, Outcome()
+        (folder / "flaky/tmp").mkdir(parents=True)
+        for name in ("journal", "ledger", "lingering", "children"):
+            (folder / name).touch()
+        os.mkfifo(folder / "orders")
+        with (folder / "machine").open("w+b") as file:
+            file.truncate(ctypes.sizeof(Machine))
+            self.machine = Machine.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.driver = driver.Script(folder / "script", library).set("sys", ledger=folder / "ledger")
+        self.truth = [dict(gpu) for gpu in plan.gpus]
+        self.driver.gpus(len(plan.gpus))
+        for index, gpu in enumerate(plan.gpus):
+            self.driver.set(index, **gpu)
+        inherited = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "LANG")}
+        self.environment = inherited | self.driver.environment
+        self.environment |= {
+            "PYTHONPATH": str(ROOT),
+            "TMPDIR": str(folder / "flaky/tmp") if plan.host != "metaflow" else str(folder),
+            "LD_PRELOAD": str(library / "machine.so"),
+            "CHAOS_MACHINE": str(folder / "machine"),
+            "GPUCAL_INTERVAL": str(plan.interval_s),
+            "GPUCAL_CALL_TIMEOUT": "0.5",
+            "USER": "tester",
+            "METAFLOW_HOME": str(folder / "no-config"),
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        if plan.has_samples:
+            self.environment["CHAOS_SAMPLES"] = str(folder / "flaky/samples.csv")
+
+    def run(self):
+        """Without gpucal there is nobody for the faults to hit, so only the work's own steps are taken."""
+        self.orders = os.open(self.folder / "orders", os.O_RDWR)
+        try:
+            self._take(self.plan.before)
+            self._launch()
+            self._wait("the start", lambda: self._read("journal"))
+            self._take([*self.plan.during, self.plan.ending])
+            self._wait("the end", lambda: False)
+            self._look_for_leftovers()
+        except TimeoutError as error:
+            self.outcome.hung = str(error)
+        finally:
+            os.close(self.orders)
+            self._signal(self._processes(), signal.SIGKILL)
+        return self._gather()
+
+    # The steps of a plan.
+
+    def pause(self, seconds):
+        time.sleep(seconds)
+
+    def await_readings(self):
+        with contextlib.suppress(TimeoutError):  # a fault may have come first
+            self._wait("readings", lambda: "GetPowerUsage" in self._read("ledger"), 2)
+
+    def script(self, subject, values):
+        self.driver.set(subject, **values)
+
+    def mend(self, subject, key):
+        self.driver.set(subject, **{key: None if subject == "sys" else self.truth[subject].get(key)})
+
+    def reset(self, gpu):
+        self.truth[gpu] |= RESET
+        self.driver.set(gpu, **RESET)
+
+    def jump(self, seconds):
+        self.machine.jump_s += seconds
+
+    def storage(self, error, delay_ms):
+        self.machine.error, self.machine.delay_ms = error, delay_ms
+
+    def freeze(self, whom, seconds):
+        """As a suspended job or a paused machine: to those frozen, every clock jumps."""
+        is_sampler = {"all": (True, False), "host": (False,), "sampler": (True,)}[whom]
+        pids = [pid for pid, name in self._processes().items() if ("monitor.sampler" in name) in is_sampler]
+        self.outcome.hits[f"freeze of {whom}"] += self._signal(pids, signal.SIGSTOP)
+        time.sleep(seconds)
+        self._signal(pids, signal.SIGCONT)
+
+    def kill_sampler(self, name):
+        pids = [pid for pid, command in self._processes().items() if "monitor.sampler" in command]
+        self.outcome.hits["sampler killed"] += self._signal(pids, signal.Signals[name])
+
+    def act(self, name):
+        done = self._read("journal").count(f'["{name}"')
+        os.write(self.orders, f"{name}\n".encode())
+        self.outcome.hits[f"work: {name}"] += self._wait(name, lambda: self._read("journal").count(f'["{name}"') > done)
+
+    def end(self, how):
+        os.write(self.orders, f"{how}\n".encode())
+        self.outcome.hits[f"end: {how}"] += 1
+
+    def kill(self, name):
+        """`gpucal run` must pass a signal on, if it is one that can be."""
+        direct = self.plan.host == "metaflow" or name == "SIGKILL"
+        pid = json.loads(self._read("began"))["pid"] if direct else self.process.pid
+        self.outcome.hits[f"end: {name}"] += self._signal([pid], signal.Signals[name])
+
+    # Running and gathering.
+
+    def _take(self, steps):
+        for kind, arguments in steps:
+            if self.watched or kind in ("act", "end", "kill"):
+                getattr(self, kind)(*arguments)
+
+    def _command(self):
+        work, samples = [sys.executable, "-m", "tests.chaos.work"], self.environment.get("CHAOS_SAMPLES")
+        if self.plan.host == "metaflow":
+            decorator = f"@gpu_profile(samples_path={samples!r})" if self.watched else ""
+            (self.folder / "flow.py").write_text(FLOW.format(decorator=decorator))
+            return [sys.executable, "flow.py", "--no-pylint", "run", "--run-id-file", "run-id"]
+        if not self.watched:
+            return work
+        if self.plan.host == "profile":
+            return [*work, "--watched"]
+        self.environment["CHAOS_SIGNAL_PARENT"] = "1"
+        files = ["--out", "flaky/profile.json", *(["--samples", samples, "--html", "flaky/p.html"] if samples else [])]
+        return [sys.executable, "-m", "gpucal_flow", "run", *files, "--", *work]
+
+    def _launch(self):
+        launch = self.plan.launch
+        stdin = "<&-" if launch == "without stdin" else "</dev/null"
+        stderr = "/dev/full" if launch == "with a full stderr" else "stderr"
+        signals = "--ignore-signal=CHLD" if launch == "ignoring SIGCHLD" else ""
+        line = f'exec env --default-signal {signals} "$@" {stdin} >stdout 2>{stderr}'
+        command = ["sh", "-c", line, "sh", *self._command()]
+        self.process = subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True)
+        self.outcome.hits.update([f"host: {self.plan.host}", f"launched {launch}"])
+
+    def _wait(self, what, condition, deadline_s=DEADLINE_S):
+        """Returns False if the host ends first."""
+        began_s = time.monotonic()
+        while not condition():
+            if self.process.poll() is not None:
+                return False
+            if time.monotonic() - began_s > deadline_s:
+                raise TimeoutError(f"{what} took over {deadline_s} s")
+            time.sleep(0.02)
+        return True
+
+    def _processes(self):
+        """This run's, known by a path of its own in their environment."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if f"={self.driver.path}\0".encode() in (process / "environ").read_bytes():
+                    found[int(process.name)] = (process / "cmdline").read_text().replace("\0", " ")
+        return found
+
+    def _signal(self, pids, number):
+        reached = 0
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+                reached = 1
+        return reached
+
+    def _look_for_leftovers(self):
+        own, began_s = self._read("lingering").split(), time.monotonic()
+        while left := [name for pid, name in self._processes().items() if str(pid) not in own]:
+            if time.monotonic() - began_s > _ORPHAN_S:
+                break
+            time.sleep(0.1)
+        after_the_block = [f"child {pid}, after the block" for pid in self._read("children").split() if pid not in own]
+        self.outcome.left = left + after_the_block
+
+    def _read(self, name):
+        path = self.folder / name
+        return path.read_text() if path.exists() else ""
+
+    def _gather(self):
+        outcome, machine, host, status = self.outcome, self.machine, self.plan.host, self.process.wait()
+        outcome.exit_code = status if status >= 0 else 128 - status
+        outcome.result = self._read("journal") + ("" if host == "metaflow" else self._read("stdout"))
+        outcome.origin_s = json.loads(self._read("began") or "{}").get("origin_s")
+        outcome.ledger = [line.split() for line in self._read("ledger").splitlines()]
+        counts = {"wall clock jump": machine.jumped, "storage fails": machine.failed}
+        outcome.hits.update(counts | {"storage is slow": machine.slowed, "storage is stuck": machine.stuck})
+        unwinds = self.plan.ending.arguments[0] in ("return", "exit", "raise", "raise-unprintable", "SIGINT")
+        outcome.owes_a_profile = not (machine.error or machine.delay_ms < 0) if host == "run" else unwinds
+        if self.watched:
+            outcome.profile = self._stored_profile() or None
+        return outcome
+
+    def _stored_profile(self):
+        if self.plan.host != "metaflow":
+            return self._read("flaky/profile.json" if self.plan.host == "run" else "profile.json")
+        command = [sys.executable, "-m", "gpucal_flow", "report", f"F/{self._read('run-id')}/start/1", "--json"]
+        environment = self.environment | {"LD_PRELOAD": ""}
+        return subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True).stdout
