@@ -1,9 +1,11 @@
 """The NVML source, in a real sampler, over the real binding and the scripted driver."""
 
 import collections
+import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -116,6 +118,34 @@ def test_a_binding_that_returns_bytes_works(driver, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(older)
     (gpu,) = watched().devices
     assert (gpu.name, gpu.uuid, gpu.pci_bus_id) == ("NVIDIA L4", uuid_of(0), "00000000:10:00.0")
+
+
+def test_a_binding_that_lacks_what_12_535_lacks_works(driver, tmp_path, monkeypatch):
+    later = "NVMLLibraryMismatchError c_nvmlGpuFabricInfo_v2_t nvmlDeviceGetGpuFabricInfoV nvmlDeviceGetTemperatureV"
+    later += " nvmlDeviceGetMarginTemperature nvmlDeviceGetComputeRunningProcesses_v2 c_nvmlGpuFabricInfo_t"
+    source = Path(importlib.util.find_spec("pynvml").origin).read_text()
+    (older := tmp_path / "older").mkdir()
+    (older / "pynvml.py").write_text(f"{source}\nfor name in {later.split()}: globals().pop(name, None)\n")
+    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+    monkeypatch.syspath_prepend(older)
+    driver.gpus(2, H100, processes="0:700").set(1, gpm=0)
+    profile = watched()
+    first, second = profile.devices
+    assert (first.summary["temperature_c"].max, first.summary["task_memory_mib"].max) == (61, 700)
+    assert first.condition.fabric == "ready"
+    assert "Hopper" in second.gaps["sm_activity_pct"]
+    assert profile.to_dict()["events"] == []
+
+
+@pytest.mark.parametrize("version", ["535.54.03", "535.104.05"])
+def test_every_process_is_read_whatever_the_length_of_the_drivers_entries(driver, version):
+    driver.set("sys", driver=version).set(0, processes="1:4000 0:700")
+    assert watched().devices[0].summary["task_memory_mib"].max == 700
+
+
+def test_a_sleeping_nvlink_is_not_down(driver):
+    driver.gpus(2, H100, nvlinks="0 1").set(0, field165=2).set(1, field165=0)
+    assert [device.condition.links_down for device in watched().devices] == [0, 1]
 
 
 def test_an_old_driver_is_read_through_the_old_calls(driver, tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ from gpucal_flow.sources.base import Guard, Unreadable
 
 _T = TypeVar("_T")
 MIB = 1024 * 1024
+# Later bindings raise this for some functions that the driver lacks. 12.535 has no such class.
+_TOO_OLD_A_DRIVER = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError_FunctionNotFound)
 
 # NVML's return code: (problem, reason).
 _ERRORS = {
@@ -26,6 +28,7 @@ _ERRORS = {
     14: ("failed", "the GPU's infoROM is corrupted"),
     15: ("lost", "the GPU has fallen off the bus or is otherwise inaccessible"),
     16: ("lost", "the GPU needs a reset"),
+    17: ("failed", "the operating system blocked the request"),
     18: ("version-mismatch", "the NVIDIA library and the kernel driver are different versions"),
     21: ("empty", "no data"),
     25: ("unsupported", "this driver is too old for it"),
@@ -57,7 +60,7 @@ class Calls:
             raise Unreadable("this nvidia-ml-py is too old for it", "unsupported") from None
         except UnicodeDecodeError:
             raise Unreadable("the driver's text is not valid UTF-8") from None
-        except pynvml.NVMLLibraryMismatchError:
+        except _TOO_OLD_A_DRIVER:
             raise error_for(13) from None
 
     def attempt(self, call: str, function: Callable[[], _T]) -> _T | None:

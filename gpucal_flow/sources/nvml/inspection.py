@@ -1,5 +1,6 @@
 """A GPU's condition: repairs, limits and links. Dozens of calls, so a profiled run makes them seldom."""
 
+import ctypes
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,17 @@ _VGPU_GUEST = 2
 _LOWEST_REAL_LIMIT_C = 65
 
 
+class _OldFabricInfo(ctypes.Structure):
+    """Our own, because nvidia-ml-py 12.535 gives the first field the wrong length."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
 def inspect_gpu(gpu: Found, calls: Calls, processes: list[Process] | None) -> GpuCondition:
     def ask(call: str, function: str, *arguments: Any) -> Any:
         return calls.attempt(call, lambda: getattr(pynvml, f"nvmlDevice{function}")(gpu.card, *arguments))
@@ -51,8 +63,8 @@ def inspect_gpu(gpu: Found, calls: Calls, processes: list[Process] | None) -> Gp
         pcie_replays=ask("PCIe replays", "GetPcieReplayCounter"),
         links_up=links.count(True) if links else None,
         links_down=links.count(False) if links else None,
-        fabric=calls.attempt("fabric", partial(_fabric, gpu, "c_nvmlGpuFabricInfo_v2_t", "GetGpuFabricInfoV"))
-        or calls.attempt("fabric (old)", partial(_fabric, gpu, "c_nvmlGpuFabricInfo_t", "GetGpuFabricInfo")),
+        fabric=calls.attempt("fabric", lambda: _fabric(gpu, pynvml.c_nvmlGpuFabricInfo_v2_t(), "GetGpuFabricInfoV"))
+        or calls.attempt("fabric (old)", lambda: _fabric(gpu, _OldFabricInfo(), "GetGpuFabricInfo")),
         virtual=None if mode is None else mode == _VGPU_GUEST,
         processes=processes,
     )
@@ -64,9 +76,8 @@ def _recovery_action(gpu: Found) -> str | None:
     return None if answer.nvmlReturn else _RECOVERY_ACTIONS.get(code, f"take recovery action {code}")
 
 
-def _fabric(gpu: Found, structure: str, function: str) -> str | None:
-    info = getattr(pynvml, structure)()
-    getattr(pynvml, f"nvmlDevice{function}")(gpu.card, pynvml.byref(info))
+def _fabric(gpu: Found, info: Any, function: str) -> str | None:
+    getattr(pynvml, f"nvmlDevice{function}")(gpu.card, ctypes.byref(info))
     state = _FABRIC_STATES.get(info.state)
     return "failed" if state == "ready" and info.status else state
 

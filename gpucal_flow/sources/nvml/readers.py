@@ -1,5 +1,7 @@
 """The table of polls for one GPU, and the readers that need a memory between polls."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import pynvml
 
 from gpucal_flow.sources.base import Surroundings, Unreadable
-from gpucal_flow.sources.nvml.calls import MIB, error_for
+from gpucal_flow.sources.nvml.calls import MIB, error_for, text
 from gpucal_flow.sources.nvml.discovery import Found
 from gpucal_flow.sources.processes import Listed, Ownership
 
@@ -26,6 +28,8 @@ _GPM_METRICS = {
 }
 _GPM_SHORTEST_S = 0.11  # NVML wants its two samples more than 100 ms apart
 _SAMPLE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+# The v3 process list came with driver 510. From 535.43 to 535.98 its entries were longer, or it was missing.
+_WITHOUT_A_SOUND_V3 = re.compile(r"(4\d\d\.|535\.\d\d(\.|$))")
 _NO_MIG_UTILIZATION = "the driver does not report it for a MIG slice"
 
 
@@ -95,7 +99,8 @@ class _UtilizationBuffer:
             kind, samples = pynvml.nvmlDeviceGetSamples(
                 self._gpu.handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since_us or 0
             )
-        except pynvml.NVMLError_NotFound:  # an idle GPU's buffer can be empty
+        except (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument):
+            # An idle GPU's buffer can be empty. If the driver counts none, the binding's second call is invalid.
             kind, samples = 0, []
         stamps = [sample.timeStamp for sample in samples]
         self._seen_us = max([since_us or 0, *stamps])
@@ -122,15 +127,15 @@ class _Gpm:
     def read(self) -> Sequence[Value]:
         if self._request is None:
             self._prepare()
-        previous_s, now_s = self._sampled_s, self._clock()
-        if previous_s is not None and now_s - previous_s < _GPM_SHORTEST_S:
+        previous_s = self._sampled_s
+        if previous_s is not None and self._clock() - previous_s < _GPM_SHORTEST_S:
             return [None] * len(self._slots)
         older, newer = self._samples
         if self._gpu.gpu_instance is None:
             pynvml.nvmlGpmSampleGet(self._gpu.card, newer)
         else:
             pynvml.nvmlGpmMigSampleGet(self._gpu.card, self._gpu.gpu_instance, newer)
-        self._samples, self._sampled_s = [newer, older], now_s
+        self._samples, self._sampled_s = [newer, older], self._clock()  # after the call, which may have been slow
         if previous_s is None:
             return [None] * len(self._slots)
         self._request.sample1, self._request.sample2 = older, newer
@@ -150,5 +155,12 @@ class _Gpm:
 
 
 def listed_processes(gpu: Found) -> Listed:
-    listed = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle)
+    listed = _process_lister()(gpu.handle)
     return [(one.pid, None if one.usedGpuMemory is None else one.usedGpuMemory / MIB) for one in listed]
+
+
+@functools.cache
+def _process_lister() -> Any:
+    if _WITHOUT_A_SOUND_V3.match(text(pynvml.nvmlSystemGetDriverVersion())):
+        return pynvml.nvmlDeviceGetComputeRunningProcesses_v2
+    return pynvml.nvmlDeviceGetComputeRunningProcesses
