@@ -101,7 +101,7 @@ def _about(
         name,
         status,
         title,
-        f"That is {brief(seconds)} of a {brief(step_s)} step, over {training.count:,} steps.",
+        f"That is {brief(seconds)} of a mean step of {brief(step_s)}, over {training.count:,} steps.",
         action,
         "code",
         evidence={"phase_s": seconds, "step_s": round(step_s, 6), "share": round(seconds / step_s, 3)},

@@ -79,8 +79,8 @@ def _saving(cheaper: Cheaper) -> str:
     offer, now = cheaper.offer, cheaper.now_usd_per_hour
     return (
         f"it would fit on the {offer.gpu.name}, which saves about {hourly(now - offer.usd_per_hour)} an hour "
-        f"({1 - offer.usd_per_hour / now:.0%}) and costs less a run unless it takes "
-        f"{now / offer.usd_per_hour:.1f} times as long (estimate: {cheaper.slowdown.low:.1f} to "
+        f"({1 - offer.usd_per_hour / now:.0%}) and breaks even if the run takes "
+        f"{now / offer.usd_per_hour:.1f} times as long (we estimate {cheaper.slowdown.low:.1f} to "
         f"{cheaper.slowdown.high:.1f} times)"
     )
 

@@ -98,7 +98,7 @@ def _training_tiles(recording: Recording) -> list[Tile]:
     if not training or training.p50_s is None or training.p90_s is None:
         return []
     rate = f", {wording.rate(training.samples_per_s)} samples/s" if training.samples_per_s else ""
-    tiles = [Tile("Step", wording.brief(training.p50_s), f"p90 {wording.brief(training.p90_s)}{rate}")]
+    tiles = [Tile("Step", wording.brief(training.p50_s), f"median; p90 {wording.brief(training.p90_s)}{rate}")]
     if mfu := mfu_of(recording):
         note = f"{'estimated, ' if mfu.is_estimate else ''}of the {mfu.precision} peak"
         tiles.append(Tile("MFU", f"{mfu.share:.0%}", note))
