@@ -4,7 +4,8 @@ import contextlib
 import re
 from typing import Any
 
-_QUANTITY = re.compile(r"([\d.]+(?:e\d+)?)(m|[kMGT]|[KMGT]i)?")
+_GPU = re.compile(r"/(gpu(\.shared)?$|mig-)")
+_QUANTITY = re.compile(r"([\d.]+(?:[eE]\+?\d{1,2})?)(m|[kMGT]|[KMGT]i)?")
 _SUFFIXES = {
     None: 1,
     "m": 1e-3,
@@ -23,9 +24,10 @@ def requested_by(task: Any) -> dict[str, Any]:
     """As fields of Context. A request is what the pod is billed for; a GPU is usually given as a limit alone."""
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
         container = task.executor_config["pod_override"].spec.containers[0]
-        resources = container.resources
-        asked = {**(resources.limits or {}), **(resources.requests or {})} if resources else {}
-        gpus = sum(_amount(value) for name, value in asked.items() if name.endswith("/gpu") or "/mig-" in name)
+        resources = container.resources or {}
+        resources = resources if isinstance(resources, dict) else resources.to_dict()  # Kubernetes takes either
+        asked = {**(resources.get("limits") or {}), **(resources.get("requests") or {})}
+        gpus = sum(_amount(value) for name, value in asked.items() if _GPU.search(name))
         return {
             "requested_gpus": int(gpus) or None,
             "requested_cpus": _amount(asked.get("cpu", 0)) or None,
