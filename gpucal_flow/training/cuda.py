@@ -4,6 +4,7 @@ On the host, an edge only says when work was launched. An event says when the GP
 time between the two events around a fetch is the time for which the GPU really had nothing to do.
 """
 
+import os
 import random
 import time
 from collections import deque
@@ -30,21 +31,34 @@ class CudaClock:
         self._device = device
         self._tracker = tracker
         self._chance = random.Random(0)  # our own: the global one is the work's
+        self._pid = os.getpid()
+        self._stream: Any = None
         self._events: list[tuple[str, Any]] = []
         self._unread: deque[list[tuple[str, Any]]] = deque(maxlen=_MOST_UNREAD_STEPS)
         self._means = Means()
         self._phases_s: dict[str, float] = {}
 
     def step_ended(self) -> None:
-        if self._events:
+        if self._events and self._cuda.current_stream(self._device) == self._stream:
             self._unread.append(self._events)
         self._abandon_step()
         count = self._tracker.count
         if self._unread and not self._cuda.is_current_stream_capturing():
-            self._read_finished_steps()
+            with self._cuda.device(self._device):  # or torch before 2.4 starts CUDA on the current device too
+                self._read_finished_steps()
         if count >= WARM_UP_STEPS and self._chance.random() < (_EARLY_SHARE if count < _EARLY_STEPS else _LATER_SHARE):
-            self._tracker.on_edge = self._record
+            # One stream for the whole step: a prefetcher may fetch on its own, which does not wait for the work.
+            self._stream, self._tracker.on_edge = self._cuda.current_stream(self._device), self._record
             self._record("")
+
+    def close(self) -> None:
+        """Freeing a CUDA event aborts a forked process, such as a loader's worker. So none may be left as garbage."""
+        if os.getpid() != self._pid:
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._events, *self._unread]))  # never freed, even at exit
+        self._abandon_step()
+        self._unread.clear()
 
     def describe(self, rank: Rank) -> Rank:
         """Launch times would mislead, so until a step has been read there are no phases."""
@@ -56,7 +70,7 @@ class CudaClock:
             self._abandon_step()
             return
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self._device))
+        event.record(self._stream)
         self._events.append((phase, event))
 
     def _abandon_step(self) -> None:
@@ -104,13 +118,17 @@ class Allocator:
         return replace(rank, allocated_mib=self._levels_mib, **self._figures)
 
     def _read(self, device: Any) -> float | None:
-        stats = self._cuda.memory_stats(device)
-        if not stats.get("reserved_bytes.all.peak"):
+        try:
+            stats = self._cuda.memory_stats_as_nested_dict(device)  # memory_stats() flattens and sorts 100 entries
+        except RuntimeError:  # a plugged-in allocator, such as RMM, keeps no figures
             return None
+        if not stats or not stats["reserved_bytes"]["all"]["peak"]:
+            return None
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         figures = {
-            "peak_allocated_mib": round(stats["allocated_bytes.all.peak"] / _MIB, 1),
-            "peak_reserved_mib": round(stats["reserved_bytes.all.peak"] / _MIB, 1),
+            "peak_allocated_mib": round(allocated["peak"] / _MIB, 1),
+            "peak_reserved_mib": round(reserved["peak"] / _MIB, 1),
             "allocation_retries": stats.get("num_alloc_retries", 0),
         }
         self._figures = {name: max(value, self._figures.get(name, 0)) for name, value in figures.items()}
-        return float(round(stats["allocated_bytes.all.current"] / _MIB, 1))
+        return float(round(allocated["current"] / _MIB, 1))

@@ -55,6 +55,8 @@ class TorchHooks:
             self.observer.end()
         self._is_on = False
         self._undo.close()
+        if self._cuda_clock:
+            self._cuda_clock.close()
 
     def read_last_memory(self) -> None:
         with contextlib.suppress(*internals.FAULTS):
@@ -173,7 +175,7 @@ class TorchHooks:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         if (weight := next(weights, None)) is None:
             return
-        self._device = device = weight.device
+        self._device = device = _where_it_computes(torch, weight.device)
         self.observer.begin(optimizer, device, lambda: self._tracker.is_inside("backward"))
         if self.observer.set_up.backend:
             self._identity["rank"] = torch.distributed.get_rank()
@@ -181,6 +183,14 @@ class TorchHooks:
             self._cuda_clock = CudaClock(torch.cuda, device, self._tracker)
             if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
                 self._identity["gpu"] = f"GPU-{uuid}"
+
+
+def _where_it_computes(torch: Any, weights_on: Any) -> Any:
+    """DeepSpeed and FSDP can keep the optimizer's weights on the CPU, in a job whose ranks are GPUs."""
+    ranks = torch.distributed
+    if weights_on.type == "cpu" and torch.cuda.is_initialized() and ranks.is_available() and ranks.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device()) if "nccl" in ranks.get_backend() else weights_on
+    return weights_on
 
 
 def _size_of(batch: Any, tensor: type) -> int:

@@ -64,7 +64,24 @@ def hidden_from_compiler(function: Callable[..., Any], *, recursive: bool) -> Ca
         )
         vars(function)["_torchdynamo_disable"] = True
         return function
-    return torch.compiler.disable(function, recursive=recursive) if COMPILER in sys.modules else function  # type: ignore[no-any-return]
+    if COMPILER in sys.modules:
+        function = torch.compiler.disable(function, recursive=recursive)
+    return function
+
+
+def is_compiling(torch: Any) -> bool:
+    """Before 2.3 only the compiler itself says so."""
+    ask = getattr(torch.compiler, "is_compiling", None) or getattr(sys.modules.get(COMPILER), "is_compiling", bool)
+    return bool(ask())
+
+
+def autocast_dtype(torch: Any, device_type: str | None) -> Any:
+    """None outside an autocast. Before 2.4 each kind of device has functions of its own."""
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    if device_type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
 def has_compiled() -> bool:
@@ -75,5 +92,7 @@ def has_compiled() -> bool:
 
 def tf32_is_on(torch: Any) -> bool:
     """From 2.9 there are two interfaces, and reading the old one after a use of the new one raises."""
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-    return bool(torch.backends.cuda.matmul.allow_tf32) if precision is None else bool(precision == "tf32")
+    try:
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    except (AttributeError, AssertionError):  # the second is how 2.1 says that it has no such name
+        return bool(torch.backends.cuda.matmul.allow_tf32)

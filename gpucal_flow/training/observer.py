@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,7 @@ _PARALLEL = {
     "DataParallel": "data-parallel",
 }
 _MOST_CALLS, _MOST_LOADERS = 20_000, 64
-_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
 
 
 class Observer:
@@ -40,6 +39,7 @@ class Observer:
         # By id: (elements, whether it is trained, whether it multiplies rather than looks up).
         self._parameters: dict[int, tuple[int, bool, bool]] = {}
         self._autocast: str | None = None
+        self._largest: tuple[int, str | None] = (0, None)
         self._has_lora = self._recomputes = False
 
     def loader_made(self, loader: Any) -> None:
@@ -94,7 +94,7 @@ class Observer:
         sizes = self._parameters.values()
         self.set_up = replace(
             self.set_up,
-            precision=f"{self._autocast}-mixed" if self._autocast and self._weights == "fp32" else self._weights,
+            precision=self._precision(is_whole),
             convolutions="_ConvNd" in self._kinds,
             parallel=parallel,
             checkpointing=self._recomputes,
@@ -107,9 +107,17 @@ class Observer:
             per_token = sum(size * (6 if is_trained else 4) for size, is_trained, multiplies in sizes if multiplies)
             self.flops_per_step = float(per_token * self._tokens) or None
 
+    def _precision(self, is_whole: bool) -> str | None:
+        """An optimizer's fp32 weights may be the master copies of a model that computes in 16 bits."""
+        if self._weights != "fp32":
+            return self._weights
+        if (computed_in := self._autocast or self._largest[1]) in ("fp16", "bf16"):
+            return f"{computed_in}-mixed"
+        return "fp32" if is_whole else None  # FSDP casts each shard only as it gathers it
+
     def _module_called(self, module: Any, inputs: Any) -> None:
         try:
-            if not self._torch.compiler.is_compiling():
+            if not internals.is_compiling(self._torch):
                 self._look_at(module)
         except internals.FAULTS:
             self._parameters.clear()
@@ -121,8 +129,8 @@ class Observer:
         if self._calls > _MOST_CALLS:  # the second step may never end
             self._unhook()
         self._recomputes |= self._in_backward()
-        if torch.is_autocast_enabled(self.set_up.device):
-            self._autocast = _PRECISIONS.get(str(torch.get_autocast_dtype(self.set_up.device)))
+        if dtype := internals.autocast_dtype(torch, self.set_up.device):
+            self._autocast = _PRECISIONS.get(str(dtype))
         if id(module) in self._modules:
             return
         for part in module.modules():
@@ -132,6 +140,8 @@ class Observer:
                 is_tied = self._parameters.get(id(weight), (0, False, False))[2]
                 multiplies = is_tied or not isinstance(part, torch.nn.Embedding)
                 self._parameters[id(weight)] = (weight.numel(), weight.requires_grad, multiplies)
+                if weight.numel() > self._largest[0]:
+                    self._largest = (weight.numel(), _PRECISIONS.get(str(weight.dtype)))
         self._has_lora |= any("lora_" in name.lower() for name, _ in module.named_parameters())
 
     def _unhook(self) -> None:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpucal_flow as gc
-from gpucal_flow.training import internals
+from gpucal_flow.training import hooks, internals
 from tests.support import training_job
 
 
@@ -43,12 +43,12 @@ def test_losses_and_random_numbers_are_bit_identical():
 
 def test_torch_is_left_as_it_was_found():
     def parts():
-        hooks = (
+        tables = (
             internals.optimizer_module()._global_optimizer_pre_hooks,
             torch.nn.modules.module._global_forward_pre_hooks,
         )
         functions = torch.autograd.backward, DataLoader.__init__, internals.loader_iterator_class().__next__
-        return functions, [len(table) for table in hooks], list(sys.meta_path)
+        return functions, [len(table) for table in tables], list(sys.meta_path)
 
     loop(small())
     before = parts()
@@ -164,3 +164,19 @@ def test_the_set_up_is_observed(reentrant):
     expected |= {"parameters": 11, "trainable_parameters": 8, "device": "cpu", "trainer": None}
     assert {key: training["set_up"][key] for key in expected} == expected
     assert training["count"] == 8
+
+
+def test_fp32_master_weights_of_a_bf16_model_are_mixed_precision():
+    model = small().bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    work = lambda: loop(model, optimizer=torch.optim.AdamW(masters), forward=lambda x: model(x.bfloat16()))  # noqa: E731
+    assert training_of(work)["set_up"]["precision"] == "bf16-mixed"
+
+
+@pytest.mark.parametrize(("backend", "device"), [("cpu:gloo,cuda:nccl", "cuda:3"), ("gloo", "cpu")])
+def test_an_offloaded_optimizer_does_not_make_it_a_cpu_job(backend, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    assert str(hooks._where_it_computes(torch, torch.device("cpu"))) == device
