@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -116,6 +117,8 @@ class BenchRun:
         stop = self._bench.stop
         if not stop and backend == "nccl" and (blind := [rank for rank in ranks if not rank.gpu]):
             stop = Stop("error", _RENDEZVOUS, [r.rank for r in blind], f"torch {blind[0].torch} finds no usable GPU")
+        if not stop and backend == "nccl" and (sharing := _sharing_a_gpu(ranks)):
+            stop = Stop("error", _RENDEZVOUS, sharing, "they were given the same GPU, and NCCL needs one for each rank")
         self._bench = replace(self._bench, ranks=ranks, backend=backend, stop=stop)
         return to_plain(self._bench)
 
@@ -133,6 +136,12 @@ class BenchRun:
             self._bench.transfers.append(
                 Transfer(step.test, group, nodes, step.size_bytes, time_s, best_s, *speeds, wrong)
             )
+
+
+def _sharing_a_gpu(ranks: list[Rank]) -> list[int]:
+    """As when more ranks are started than there are GPUs. Each would take most of its memory for the GEMMs."""
+    users = Counter((rank.host, rank.gpu_uuid) for rank in ranks)
+    return [rank.rank for rank in ranks if rank.gpu_uuid and users[rank.host, rank.gpu_uuid] > 1]
 
 
 def _fault(reports: dict[int, Any], world_size: int, during: str) -> Stop | None:

@@ -27,7 +27,8 @@ class BenchRank:
                 raise RuntimeError(f"it is local rank {launch.local_rank}, and its node has only {count} GPUs")
             self._device = torch.device("cuda", launch.local_rank if count > 1 else 0)  # srun may give each its own
             properties = torch.cuda.get_device_properties(self._device)
-            name, uuid = properties.name, (f"GPU-{properties.uuid}" if hasattr(properties, "uuid") else None)
+            has_uuid = hasattr(properties, "uuid") and not torch.version.hip  # ROCm's is not the one that AMD shows
+            name, uuid = properties.name, f"GPU-{properties.uuid}" if has_uuid else None
         return to_plain(Rank(launch.rank, launch.host, launch.local_rank, name, uuid, str(torch.__version__)))
 
     def connect(self, store: dist.Store, timeout_s: float) -> None:

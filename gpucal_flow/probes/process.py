@@ -56,6 +56,7 @@ class ProbeProcess:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(one.uuid for one in visible)
         if plan.team:
             environment |= _WITHIN_THE_NODE
+            environment.pop("NCCL_COMM_ID", None)  # the job's own meeting place
         self._input = os.pipe()  # we keep its reading end, so that writing to a dead worker raises no SIGPIPE
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(Path(__file__).absolute().parents[2])],

@@ -46,7 +46,8 @@ def _real(orders: dict[str, Any], wait_for_go: Callable[[], object]) -> Iterator
         yield {"outcome": "no-torch", "detail": describe(error)}
         return
     yield {"stage": "smoke"}
-    device = torch.device(orders["torch_device"])
+    # It sees one GPU. The index is for torch before 2.5, which will not say how much memory plain "cuda" has free.
+    device = torch.device("cuda:0" if orders["torch_device"] == "cuda" else orders["torch_device"])
     if device.type == "cuda" and not torch.cuda.is_available():
         build = "is a CPU-only build" if not (torch.version.cuda or torch.version.hip) else "finds no usable GPU"
         yield {"outcome": "no-gpu", "detail": f"torch {torch.__version__} {build}"}

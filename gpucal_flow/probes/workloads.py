@@ -66,7 +66,9 @@ def load(device: torch.device, seconds: float) -> Iterator[Figures]:
     first = torch.matmul(a, b)
     slots = [torch.empty_like(first) for _ in range(max(room // size**2 - 12, 1))]
     # A GPU that does nothing agrees with itself, so the first result is held against the CPU's.
-    expected = a[:_CHECKED_ROWS].cpu().double() @ b.cpu().double()
+    rows = a[:_CHECKED_ROWS].cpu().double()
+    # In strips: whole, it would take 640 MiB of the host's memory for each GPU.
+    expected = torch.cat([rows @ strip.cpu().double() for strip in torch.split(b, 512, dim=1)], dim=1)
     wrong = int(not _agrees(first[:_CHECKED_ROWS].cpu(), expected, size))
 
     rates: list[float] = []

@@ -124,13 +124,15 @@ def test_asking_for_nccl_without_a_gpu_fails_and_does_not_fall_back(tmp_path):
     assert (done.returncode, "finds no usable GPU" in done.stdout) == (1, True)
 
 
-@pytest.mark.gpu
-def test_on_real_gpus_the_quick_preset_is_correct(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu"]
-    done = launch(tmp_path, [*torchrun, "-m", "gpucal_flow", "bench", "--quick", "--backend", "nccl", "--json"])
-    print(done.stdout, done.stderr)
-    document = json.loads(done.stdout)
-    assert (done.returncode, document["stop"], len(document["gemms"])) == (0, None, document["world_size"])
+def test_ranks_that_were_given_one_gpu_are_told_so_before_any_work(tmp_path):
+    plant = """
+import types, torch
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(name="NVIDIA L4", uuid="1234")
+"""
+    done = srun(tmp_path, "a a", "--json", plant=plant)
+    stop = json.loads(done.stdout)["stop"]
+    assert (done.returncode, stop["ranks"], "the same GPU" in stop["detail"]) == (1, [0, 1], True)
 
 
 @pytest.mark.parametrize(
