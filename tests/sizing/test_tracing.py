@@ -57,6 +57,23 @@ def test_a_built_module_is_left_alone_and_inference_keeps_nothing():
     assert (model[0].weight.dtype, model.training) == (torch.float32, True)
 
 
+def test_mixed_precision_follows_cudas_autocast_even_in_a_checkpoint():
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return checkpoint(self.inner, x, use_reentrant=False)
+
+        def inner(self, x):
+            half = super().forward(x)
+            wide = half.softmax(-1), torch.nn.functional.layer_norm(half, [8]), half**2
+            assert (half.dtype, {one.dtype for one in wide}) == (torch.bfloat16, {torch.float32})
+            return sum(wide)
+
+    assert gc.estimate(lambda: Block(8, 8), torch.zeros(2**20, 8), precision="bf16-mixed").allocated_gib > 5 / 32
+
+
 def test_a_model_that_needs_its_values_is_refused_with_the_place():
     import torch
 

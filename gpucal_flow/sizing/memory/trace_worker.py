@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,19 @@ _OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
     "sgd-momentum": lambda parameters: torch.optim.SGD(parameters, momentum=0.9),
 }
+# Those of the operations in ATen's autocast_mode.h that run on whole activations.
+_FP32_ON_CUDA = (
+    *("layer_norm", "group_norm", "rms_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log", "rsqrt"),
+    *("pow.Tensor_Scalar", "upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"),
+)
+_AUTOCAST_RULES = torch.library.Library("aten", "IMPL", "AutocastCPU")  # type: ignore[no-untyped-call]
 
 
 def main() -> None:
     orders_path, answer_path = map(Path, sys.argv[1:3])
     _attend_as_cuda_does()
     _drop_out_as_cuda_does()
+    _autocast_as_cuda_does()
     torch.utils.swap_tensors = _take_data  # Module.to() swaps fake parameters, and torch then refuses to
     ledger = Ledger()
     try:
@@ -164,6 +172,23 @@ def _drop_out_as_cuda_does() -> None:
         return drop(input, p, training, inplace)
 
     torch.nn.functional.dropout = with_a_mask
+
+
+def _autocast_as_cuda_does() -> None:
+    """CUDA's autocast runs these in fp32, and so keeps twice the bytes for the backward pass. A CPU's does not."""
+
+    def in_fp32(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        def widened(value: Any) -> Any:
+            return value.float() if getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) else value
+
+        with torch.autocast("cpu", enabled=False):
+            return operation(*map(widened, args), **kwargs)
+
+    for name in _FP32_ON_CUDA:
+        family, _, overload = name.partition(".")
+        if operations := getattr(torch.ops.aten, family, None):
+            rule = partial(in_fp32, getattr(operations, overload or "default"))
+            _AUTOCAST_RULES.impl(name, rule)  # type: ignore[no-untyped-call]
 
 
 def _take_data(t1: torch.Tensor, t2: torch.Tensor) -> None:
