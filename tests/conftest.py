@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from gpucal_flow.api.software import software_in_use
 from tests.support import driver as scripted
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
@@ -17,6 +18,15 @@ def clean_environment(request, monkeypatch):
         hides_gpus = name.endswith("_VISIBLE_DEVICES") and not request.node.get_closest_marker("gpu")
         if hides_gpus or name.startswith(("GPUCAL_", "METAFLOW_", "SLURM_", "CUDA_DEVICE_ORDER")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def without_other_tests_torch(monkeypatch):
+    """Collection imports a CPU build of torch, which would earn every run in this process `torch-no-gpu`."""
+    monkeypatch.setattr(
+        "gpucal_flow.api.watch.software_in_use",
+        lambda: {name: version for name, version in software_in_use().items() if name != "torch_build"},
+    )
 
 
 @pytest.fixture(scope="session")

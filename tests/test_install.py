@@ -32,7 +32,7 @@ def test_it_installs_and_runs_the_example(driver, tmp_path, kind):
         git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
         for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
             run(*git, *arguments)
-        requirement = f"gpucal-flow @ git+{source.as_uri()}"
+        requirement = f"git+{source.as_uri()}"
 
     # The dependencies are borrowed from this environment, so that the test needs no network.
     venv.create(tmp_path / "venv", symlinks=True)

@@ -42,7 +42,8 @@ def xcom_payload(recording: Recording, findings: Sequence[Finding]) -> Document:
 def _ever_smaller(recording: Recording, findings: Sequence[Finding]) -> Iterator[Document]:
     yield payload(recording, findings, XCOM)
     for detail in _SMALLER[:-1]:
-        yield payload(recording, findings, detail)
+        if len(recording.devices) * len(detail.metrics) * detail.points < XCOM_BYTES:  # or it has no chance
+            yield payload(recording, findings, detail)
     # Dozens of MIG slices, or a storm of events: the verdict stays, and the particulars go.
     findings = ranked(findings)[: 2 * _FEW]
     lean = replace(recording, devices=[_essentials(d) for d in recording.devices], events=recording.events[:_FEW])

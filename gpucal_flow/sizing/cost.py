@@ -32,7 +32,8 @@ def hourly_price(recording: Recording) -> Price | None:
 def held_devices(recording: Recording) -> list[Device]:
     """On a shared worker a request tells how many GPUs the task holds but not which, so others stand in."""
     owned = owned_devices(recording)
-    others = [device for device in recording.devices if device not in owned]
+    ours = {device.uuid for device in owned}
+    others = [device for device in recording.devices if device.uuid not in ours]
     missing = 0 if any(device.assigned for device in owned) else (recording.context.requested_gpus or 0) - len(owned)
     return owned + others[: max(missing, 0)]
 

@@ -16,7 +16,7 @@ from tests.support.waiting import problems
 pytestmark = [pytest.mark.compat, pytest.mark.xdist_group("dags-test"), pytest.mark.timeout(600)]
 
 DAGS = """
-import copy, os, time
+import copy, os, signal, time
 from datetime import timedelta
 from pathlib import Path
 try:
@@ -94,8 +94,12 @@ with DAG("d", params={"free": 10}):
     PythonSensor(task_id="sensor", queue="gpu", python_callable=lambda: True)
     SlurmOperator(task_id="elsewhere", queue="gpu", python_callable=lambda: 1)
 
+def sleep_past_the_deadline():
+    signal.setitimer(signal.ITIMER_REAL, 0.5)  # brings it forward: on a busy machine the gate takes a while
+    time.sleep(60)
+
 with DAG("alone"):  # on Airflow 2, a timeout ends the whole of `dags test`
-    Check(task_id="times_out", python_callable=lambda: time.sleep(60), execution_timeout=timedelta(seconds=4))
+    Check(task_id="times_out", python_callable=sleep_past_the_deadline, execution_timeout=timedelta(minutes=4))
 """
 
 

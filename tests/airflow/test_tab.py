@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("standalone"), pytest
 
 MARKUP = "<img src=x onerror=top.ran=1></script><script>top.ran=1</script>"
 DAGS = f"""
-import os, sys, time
+import os, signal, sys, time
 from datetime import timedelta
 from pathlib import Path
 from airflow.providers.standard.operators.bash import BashOperator
@@ -30,6 +30,10 @@ def until_told(ti):
     while not (HOME / f"{{ti.task_id}}.stop").exists():
         time.sleep(0.1)
     return "done"
+
+def past_the_deadline():
+    signal.setitimer(signal.ITIMER_REAL, 2)  # brings it forward: on a busy machine the gate takes a while
+    time.sleep(60)
 
 with DAG("live"):
     @task.gpu_profile(min_gpus=2)
@@ -54,7 +58,7 @@ with DAG("faults"):
     for name in ("killed", "marked", "terminated"):
         GpuCheckOperator(task_id=name, python_callable=until_told)
     GpuCheckOperator(task_id="shell", bash_command="echo $PPID > $AIRFLOW_HOME/shell.pid; sleep 600")
-    GpuCheckOperator(task_id="late", python_callable=until_told, execution_timeout=timedelta(seconds=10))
+    GpuCheckOperator(task_id="late", python_callable=past_the_deadline, execution_timeout=timedelta(minutes=4))
 
 with DAG("screen"):
     fleet = GpuFleetCheck(queues=["present", "absent"], timeout=1, check_options={{"sustained_s": 0}})
@@ -96,8 +100,9 @@ def snapshot(airflow, dag_id, task_id, try_number=1):
 
 
 def has_readings(airflow, dag_id, task_id):
-    devices = (snapshot(airflow, dag_id, task_id) or {}).get("devices")
-    return devices and devices[0]["summary"]
+    """Of the work. The gate before it has snapshots too."""
+    value = snapshot(airflow, dag_id, task_id)
+    return value and not value["criteria"]["level"] and value["devices"] and value["devices"][0]["summary"]
 
 
 def ends(airflow, task_id, state, map_index=-1):

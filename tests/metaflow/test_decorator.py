@@ -110,7 +110,9 @@ def test_gpu_profile_all_covers_the_steps_that_ask_for_a_gpu(driver, tmp_path, d
             def start(self): self.next(self.big)
             @resources(gpu=config.gpus)
             @step
-            def big(self): self.next(self.end)
+            def big(self):
+                wait_for_card()
+                self.next(self.end)
             @gpu_profile(interval=config.interval)
             @resources(gpu="1.0")
             @step

@@ -99,6 +99,17 @@ def test_wrong_results_fail_their_gpu(simulated, level, check):
     assert {name: (f.status, f.blame, f.subject) for name, f in found.items()} == {check: ("fail", "hardware", LAST)}
 
 
+def test_a_burn_that_is_cut_off_is_not_stored_as_finished(monkeypatch):
+    def time_out(progress):
+        raise TimeoutError
+
+    monkeypatch.setenv("GPUCAL_SIMULATE", "healthy")
+    check = Check(resolve_criteria({"level": "burn"}), Context())
+    with pytest.raises(TimeoutError):
+        check.run(time_out)
+    assert check.profile().to_dict()["state"] == "interrupted"
+
+
 def test_a_hung_probe_is_ended_and_the_others_finish(simulated, driver):
     profile = simulated("hung-probe", burn_s=1, probe_timeout_s=4)
     assert (problems(profile)["smoke"].status, problems(profile)["smoke"].subject) == ("fail", LAST)

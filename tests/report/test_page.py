@@ -32,7 +32,7 @@ def test_the_first_screen_holds_the_answer_and_both_lead_charts(show):
     page = show(judge(replace(recording, context=Context("metaflow", "F/1/train/2", 0, requested_gpus=8))))
     assert page.locator("h2").inner_text().endswith("Only 4 of 8 GPUs.")
     assert page.locator(".note").count() == 3
-    assert page.locator(".tiles dt").all_inner_texts() == ["Busy", "Peak memory", "Energy", "Health"]
+    assert page.locator(".tiles dt").all_inner_texts() == ["Busy", "Peak memory", "Energy", "Idle", "Cost", "Health"]
     boxes = [figure.bounding_box() for figure in page.locator(".lead figure").all()]
     assert len(boxes) == 2
     assert all(box["y"] + box["height"] <= 800 for box in boxes)
