@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType, TracebackType
 
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
@@ -33,11 +33,18 @@ class Command:
 
     def run(self) -> int:
         """Returns the exit code as a shell gives it: 128 + N for signal N."""
-        self._process = subprocess.Popen(self._arguments, close_fds=False)
+        self._process = subprocess.Popen(self._arguments, close_fds=False, preexec_fn=self._keep_exit_statuses())
         for number in self._early:
             self._process.send_signal(number)
         status = self._process.wait()
         return status if status >= 0 else 128 - status
+
+    def _keep_exit_statuses(self) -> Callable[[], object] | None:
+        """Where SIGCHLD is ignored, the kernel throws them away. Returns what makes the command ignore it still."""
+        if not hasattr(signal, "SIGCHLD") or signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN:
+            return None
+        self._restore.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+        return lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
         if self._process is None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from gpucal_flow.monitor.breadcrumb import Breadcrumb, Call
 from gpucal_flow.monitor.wire import Orders
 from gpucal_flow.record.plain import to_plain
+from gpucal_flow.record.threads import start_deaf
 
 PACKAGE = Path(__file__).absolute().parents[1]
 # Where a Metaflow code package carries the binding: off the import path, so that it shadows nothing.
@@ -74,7 +75,7 @@ class Child:
             raise
         orders = replace(orders, breadcrumb_fd=shared[0] if shared else None)
         os.write(self._input[1], json.dumps(to_plain(orders)).encode() + b"\n")
-        threading.Thread(target=self._read, name="gpucal-reader", daemon=True).start()
+        start_deaf(threading.Thread(target=self._read, name="gpucal-reader", daemon=True))
 
     def current_call(self) -> Call | None:
         return self._breadcrumb.call() if self._breadcrumb else None

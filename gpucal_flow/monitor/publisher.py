@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from gpucal_flow.record.errors import describe, warn
+from gpucal_flow.record.threads import start_deaf
 
 FASTEST_REFRESH_S, SLOWEST_REFRESH_S = 5.0, 30.0
 _FIRST_READINGS_S = 1.5
@@ -68,7 +69,7 @@ class Publisher:
     def _in_background(self, work: Callable[[], None]) -> threading.Thread | None:
         thread = threading.Thread(target=work, name="gpucal-publisher", daemon=True)
         try:
-            thread.start()
+            start_deaf(thread)
         except RuntimeError as error:
             self._warn_once(describe(error))
             return None

@@ -8,6 +8,7 @@ import collections
 import json
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -40,6 +41,7 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing driver must not fill the task's disk
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may have blocked them all
     output = os.dup(1)
     os.dup2(2, 1)  # whatever a driver prints must not be taken for a message
     _Sampler(from_plain(Orders, json.loads(sys.stdin.buffer.readline())), output).run()

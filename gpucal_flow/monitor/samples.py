@@ -1,51 +1,92 @@
 """Streams every reading to a CSV file, for those who want more than the bounded history."""
 
-import contextlib
 import csv
+import io
+import queue
+import threading
+import time
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TextIO
 
 from gpucal_flow.record.errors import describe, warn
 from gpucal_flow.record.metrics import METRICS
 from gpucal_flow.record.reading import Reading
+from gpucal_flow.record.threads import start_deaf
 
 _COLUMNS = (
     *("timestamp", "elapsed_s", "subject", "simulated"),
     *(key for key in METRICS if key != "xid_events"),
     *("utilization_min_pct", "utilization_max_pct"),
 )
+# Polls wait in memory. Both must be passed: a step that has held the GIL leaves many polls, or a long silence.
+_MOST_WAITING, _STUCK_S = 1000, 60.0
+_CLOSE_DEADLINE_S = 4.0
 
 
 class SampleFile:
-    """A row for each poll of each GPU and of the host. The first failure costs one warning, and the file."""
+    """A row for each poll of each GPU and of the host. The first failure costs one warning, and the file.
+
+    A thread of its own writes them, so that storage that is stuck does not keep the monitor from its sampler.
+    """
 
     def __init__(self, path: Path, started_at: datetime, simulated: bool) -> None:
         self._path = path
         self._started_at = started_at
         self._simulated = simulated
-        self._file: TextIO | None = None
+        self._waiting: queue.SimpleQueue[list[Reading]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._written_s = time.monotonic()
         self._failed = False
 
     def write(self, readings: list[Reading]) -> None:
         if self._failed or not readings:
             return
-        try:
-            if self._file is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._file = self._path.open("w", newline="", encoding="utf-8")
-                csv.writer(self._file).writerow(_COLUMNS)
-            csv.DictWriter(self._file, _COLUMNS, extrasaction="ignore").writerows(map(self._row, readings))
-            self._file.flush()
-        except OSError as error:
-            self._failed = True
-            warn(f"no more samples go to {self._path}; the profile is not affected ({describe(error)})")
-            self.close()
+        self._waiting.put(readings)
+        if self._waiting.qsize() > _MOST_WAITING and time.monotonic() - self._written_s > _STUCK_S:
+            self._fail(f"no answer in {_STUCK_S:g} s")
+        elif self._thread is None:
+            try:
+                self._thread = start_deaf(threading.Thread(target=self._run, name="gpucal-samples", daemon=True))
+            except RuntimeError as error:
+                self._fail(describe(error))
 
     def close(self) -> None:
-        if self._file:
-            with contextlib.suppress(OSError):
-                self._file.close()
+        self._waiting.put([])
+        if self._thread and not self._failed:
+            self._thread.join(_CLOSE_DEADLINE_S)
+            if self._thread.is_alive():
+                self._fail(f"no answer in {_CLOSE_DEADLINE_S:g} s")
+
+    def _run(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # Unbuffered: a fork of the work would inherit what a buffer holds, and write it again as it ends.
+            with self._path.open("wb", buffering=0) as file:
+                for text in self._texts():
+                    data = text.encode()
+                    while data:
+                        data = data[file.write(data) :]
+                    self._written_s = time.monotonic()
+        except OSError as error:
+            self._fail(describe(error))
+
+    def _texts(self) -> Iterator[str]:
+        """All that is waiting at once, so that slow storage keeps up."""
+        yield ",".join(_COLUMNS) + "\r\n"
+        while True:
+            polls = [self._waiting.get() for _ in range(self._waiting.qsize() or 1)]
+            text = io.StringIO()
+            rows = (self._row(reading) for poll in polls for reading in poll)
+            csv.DictWriter(text, _COLUMNS, extrasaction="ignore").writerows(rows)
+            yield text.getvalue()
+            if not polls[-1]:
+                return
+
+    def _fail(self, cause: str) -> None:
+        if not self._failed:
+            self._failed = True
+            warn(f"no more samples go to {self._path}; the profile is not affected ({cause})")
 
     def _row(self, reading: Reading) -> dict[str, object]:
         row: dict[str, object] = {

@@ -18,13 +18,14 @@ from gpucal_flow.record.metrics import HOST_S
 from gpucal_flow.record.model import Driver, Event, Recording
 from gpucal_flow.record.reading import Inventory, Reading
 from gpucal_flow.record.recorder import FULL, Detail, Recorder
+from gpucal_flow.record.threads import start_deaf
 
 _FIRST_RESTART_S, _LONGEST_RESTART_S = 0.1, 30.0
 _SETTLED_S = 60.0  # a sampler that lived this long starts the back-off afresh
 _CHECK_S = 1.0
 _START_UP_S = 10.0  # allowed for Python to start on a cold or busy machine
 _LAST_READING_S = 0.6  # how long the end of a step waits for its last reading
-_STOP_DEADLINE_S = 5.0  # to fold a backlog, or if the samples file is stuck
+_STOP_DEADLINE_S = 5.0  # to fold a backlog and finish the samples file
 
 
 class Monitor:
@@ -62,7 +63,7 @@ class Monitor:
             return
         self._spawn()
         try:
-            self._thread.start()
+            start_deaf(self._thread)
         except RuntimeError as error:
             self._drop_child()
             self._give_up(error)

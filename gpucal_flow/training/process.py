@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpucal_flow.record.plain import to_plain
 from gpucal_flow.record.set_up import SetUp
+from gpucal_flow.record.threads import start_deaf
 from gpucal_flow.record.training import Training
 from gpucal_flow.training import internals
 from gpucal_flow.training.boot.gpucal_import_watch import ImportWatch
@@ -21,6 +22,7 @@ from gpucal_flow.training.tracker import Tracker
 # A JSON list of [folder, the run's start on the monotonic clock, whether to follow torch], one for each open watch.
 WATCHES = "GPUCAL_WATCHES"
 _FASTEST_WRITE_S, _SLOWEST_WRITE_S = 0.5, 5.0
+_FINISH_DEADLINE_S = 3.0  # storage that is stuck must not keep a child from ending
 
 _followers: list["Follower"] | None = None
 
@@ -53,7 +55,8 @@ class Follower:
         self._imports = [ImportWatch(name, self._hook_torch) for name in ("torch", internals.COMPILER)]
         self._must_start_writing = is_child
         self._pid = os.getpid()
-        self._writing = threading.Lock()
+        self._writer = threading.Thread(target=self._keep_writing, name="gpucal-training", daemon=True)
+        self._finishing = threading.Event()
 
     def start(self) -> None:
         followers().append(self)
@@ -85,7 +88,7 @@ class Follower:
             util.Finalize(None, self._finish, exitpriority=0)
         with contextlib.suppress(OSError, RuntimeError):
             self.folder.mkdir(mode=0o700, exist_ok=True)
-            threading.Thread(target=self._keep_writing, name="gpucal-training", daemon=True).start()
+            start_deaf(self._writer)
 
     def snapshot(self) -> Training:
         hooks, rank = self._hooks, self.tracker.rank()
@@ -105,24 +108,25 @@ class Follower:
 
     def _keep_writing(self) -> None:
         began_s, written = time.monotonic(), -1
-        while True:
+        while not self._finishing.is_set():
             if written != (written := self.tracker.changes) and not self._write():
                 return
-            time.sleep(min(max((time.monotonic() - began_s) / 600, _FASTEST_WRITE_S), _SLOWEST_WRITE_S))
+            self._finishing.wait(min(max((time.monotonic() - began_s) / 600, _FASTEST_WRITE_S), _SLOWEST_WRITE_S))
+        self._write()
 
     def _finish(self) -> None:
-        if self._pid == os.getpid():
+        if self._pid == os.getpid() and self._writer.is_alive() and not self._finishing.is_set():
             if self._hooks:
                 self._hooks.read_last_memory()
-            self._write()
+            self._finishing.set()
+            self._writer.join(_FINISH_DEADLINE_S)
 
     def _write(self) -> bool:
         """Returns False once the task has ended, and taken the folder away."""
         path = self.folder / f"{self._pid}-{id(self):x}.json"
-        with self._writing:
-            try:
-                path.with_suffix(".part").write_text(json.dumps(to_plain(self.snapshot())))
-                path.with_suffix(".part").replace(path)
-            except OSError as error:
-                return not isinstance(error, FileNotFoundError)
+        try:
+            path.with_suffix(".part").write_text(json.dumps(to_plain(self.snapshot())))
+            path.with_suffix(".part").replace(path)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
         return True
