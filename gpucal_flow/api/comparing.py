@@ -10,6 +10,7 @@ from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.findings import Finding, Status, overall_status
 from gpucal_flow.record.model import Recording
 from gpucal_flow.record.plain import to_plain
+from gpucal_flow.record.wording import printable
 from gpucal_flow.report.comparison import comparison_report
 from gpucal_flow.report.overlay import one_line, overlay_page
 from gpucal_flow.report.page import framed
@@ -72,7 +73,7 @@ class Comparison:
         return "\n\n".join("\n".join(lines) for lines in (summary, *map(table_lines, view.tables)))
 
     def __repr__(self) -> str:
-        return f"<Comparison {self.status}: {self._names[1]} against {self._names[0]}>"
+        return printable(f"<Comparison {self.status}: {self._names[1]} against {self._names[0]}>")
 
     def _repr_html_(self) -> str:
         return framed(self.to_html())

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from gpucal_flow.health import CHECK_IDS
-from gpucal_flow.record.arguments import require_known
+from gpucal_flow.record.arguments import as_path, require_known
 from gpucal_flow.record.criteria import Criteria, parse_criteria
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.stores.check_config import read_config
@@ -21,7 +20,7 @@ def resolve_criteria(options: Mapping[str, object], *, default_min_gpus: int = 1
     path = given.pop("config", None) or os.environ.get("GPUCAL_CONFIG")
     if path is not None and not isinstance(path, (str, os.PathLike)):
         raise GpucalError(f"config must be a TOML file's path, not {path!r}")
-    from_file = read_config(Path(path).expanduser()) if path else {}
+    from_file = read_config(as_path(path)) if path else {}
     try:
         check_names(from_file)
     except GpucalError as error:

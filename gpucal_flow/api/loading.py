@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
 from gpucal_flow.api.result import Profile, judge, with_failure_cause
-from gpucal_flow.record import codec
-from gpucal_flow.record.arguments import as_number
+from gpucal_flow.record import bounded, codec
+from gpucal_flow.record.arguments import as_number, as_path
 from gpucal_flow.record.errors import GpucalError, MissingExtraError, describe, needs_extra
 from gpucal_flow.record.model import Recording
 from gpucal_flow.stores import files, outerbounds
@@ -61,7 +60,7 @@ def _find(source: Any, columns: str | Sequence[str] | None, interval_s: float | 
     if hasattr(source, "protocol") and hasattr(source, "open"):  # ObjectStoragePath, or another UPath
         return _read(source, columns, interval_s)
     if isinstance(source, (str, os.PathLike)):
-        return _read(Path(source).expanduser(), columns, interval_s)
+        return _read(as_path(source), columns, interval_s)
     given = "None" if source is None else f"a {type(source).__name__}"
     raise GpucalError(f"cannot load a profile from {given}: give a path, a dict, a Metaflow Task or a pathspec")
 
@@ -70,7 +69,8 @@ def _read(path: Any, columns: str | Sequence[str] | None, interval_s: float | No
     from gpucal_flow.stores import smi_log  # a profiled task imports this module, and never reads a log
 
     try:
-        with path.open("rb") as opened, io.BufferedReader(opened) as file:
+        opened: Any = path.open("rb") if hasattr(path, "protocol") else bounded.open_file(path)
+        with opened, io.BufferedReader(opened) as file:
             if smi_log.is_log(file):
                 return smi_log.read_log(file, path.name, columns, interval_s)
             return files.parse_stream(file)

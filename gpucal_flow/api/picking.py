@@ -10,7 +10,7 @@ from pathlib import Path
 from gpucal_flow.api.loading import load
 from gpucal_flow.api.pick_result import Pick
 from gpucal_flow.api.result import Profile, recording_of
-from gpucal_flow.record.arguments import as_count, as_flag, as_number, require_known
+from gpucal_flow.record.arguments import as_count, as_flag, as_number, as_path, require_known
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.gpu_specs import gpus_named
 from gpucal_flow.report.picks import price_notes
@@ -100,7 +100,7 @@ def pick(
         _refuse_untimed({**timed, f"--rank {rank}": None if rank == "hour" else rank})
 
     live = as_flag("--live", live)
-    offers, notes = ([], []) if prices is None else read_prices(Path(prices).expanduser())
+    offers, notes = ([], []) if prices is None else read_prices(as_path(prices))
     providers = [*(PROVIDERS if live or not offers else ()), *(offer.provider.lower() for offer in offers)]
     require_known("provider", constraints.providers, list(dict.fromkeys(providers)))
     _require_known_gpus(constraints.gpu_names, offers)

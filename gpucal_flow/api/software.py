@@ -10,6 +10,7 @@ from pathlib import Path
 from gpucal_flow.record.model import Driver
 from gpucal_flow.record.sharing import digest
 from gpucal_flow.record.version import __version__
+from gpucal_flow.sources.process_tree import read_text
 
 _NCCL_PACKAGES = ("nvidia-nccl-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu11")
 # These take most of a card's memory at the start, whatever they need.
@@ -38,14 +39,14 @@ def git_commit() -> str | None:
         git = next(folder / ".git" for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".git").exists())
         shared = git
         if git.is_file():  # a worktree or a submodule
-            shared = git = git.parent / git.read_text().removeprefix("gitdir:").strip()
+            shared = git = git.parent / read_text(git).removeprefix("gitdir:").strip()
             if (git / "commondir").is_file():
-                shared = git / (git / "commondir").read_text().strip()
-        head = (git / "HEAD").read_text().strip()
+                shared = git / read_text(git / "commondir").strip()
+        head = read_text(git / "HEAD").strip()
         if (branch := head.removeprefix("ref: ")) != head and (shared / branch).is_file():
-            head = (shared / branch).read_text().strip()
+            head = read_text(shared / branch).strip()
         elif branch != head:
-            lines = (shared / "packed-refs").read_text().splitlines()
+            lines = read_text(shared / "packed-refs").splitlines()
             head = next(line.split()[0] for line in lines if line.endswith(f" {branch}"))
         return head if re.fullmatch(r"[0-9a-f]{40,64}", head) else None
     return None
@@ -60,8 +61,7 @@ def software_stack() -> dict[str, str]:
         "torch": installed_version("torch"),
         "nccl": next(filter(None, map(installed_version, _NCCL_PACKAGES)), None),
     }
-    with contextlib.suppress(OSError):
-        found["rocm"] = Path(os.environ.get("ROCM_PATH") or "/opt/rocm", ".info/version").read_text().strip()
+    found["rocm"] = read_text(Path(os.environ.get("ROCM_PATH") or "/opt/rocm", ".info/version")).strip()
     return {name: version for name, version in found.items() if version}
 
 

@@ -1,5 +1,6 @@
 """gpucal lint: read a training script's set-up, without running it."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -29,7 +30,11 @@ def lint(script: Path, diff: bool, as_json: bool) -> None:
 
 
 def _print_patch(result: Lint) -> None:
-    click.echo(result.patch, nl=False)
+    if sys.stdout.isatty():  # to be read, not applied, and a script's bytes must not drive the terminal
+        for line in result.patch.splitlines():
+            output.say(line.decode(errors="replace").expandtabs())
+    else:
+        click.echo(result.patch, nl=False)
     if result.patch_folder != Path.cwd():
         output.say(f"Apply this patch in {result.patch_folder}.", stderr=True)
     if by_hand := [finding.id for finding in result.findings if finding.id not in result.fixes]:

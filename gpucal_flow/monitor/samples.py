@@ -3,6 +3,7 @@
 import csv
 import io
 import queue
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ _COLUMNS = (
     *(key for key in METRICS if key != "xid_events"),
     *("utilization_min_pct", "utilization_max_pct"),
 )
+# The driver's text must not become a spreadsheet's formula, nor start a cell under any separator. No real id has these.
+_UNSAFE = re.compile(r"^\W|[^\w:./-]")
 # Polls wait in memory. Both must be passed: a step that has held the GIL leaves many polls, or a long silence.
 _MOST_WAITING, _STUCK_S = 1000, 60.0
 _CLOSE_DEADLINE_S = 4.0
@@ -92,8 +95,7 @@ class SampleFile:
         row: dict[str, object] = {
             "timestamp": (self._started_at + timedelta(seconds=reading.t_s)).isoformat(timespec="milliseconds"),
             "elapsed_s": round(reading.t_s, 3),
-            # The driver's text must not become a spreadsheet's formula.
-            "subject": reading.subject if reading.subject[:1].isalnum() else f"'{reading.subject}",
+            "subject": _UNSAFE.sub("_", reading.subject),
             "simulated": str(self._simulated).lower(),
         }
         for key, value in reading.values.items():

@@ -1,7 +1,9 @@
 """Checks on what a caller gives us. Each error names the argument."""
 
 import difflib
+import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from gpucal_flow.record.errors import GpucalError
 
@@ -28,6 +30,11 @@ def as_count(name: str, value: object, highest: int = 10_000) -> int:
     if not number.is_integer():
         raise GpucalError(f"{name} must be a whole number, not {value!r}")
     return int(number)
+
+
+def as_path(value: str | os.PathLike[str]) -> Path:
+    """pathlib's own expanduser raises for a name such as Excel's ~$prices.csv, which is no user's home."""
+    return Path(os.path.expanduser(value))  # noqa: PTH111
 
 
 def require_known(kind: str, names: Iterable[object], known: Collection[str]) -> None:

@@ -12,6 +12,8 @@ from gpucal_flow.record.series import LONGEST_RUN_S
 FORMAT = "gpucal.profile"
 VERSION = 1
 _REQUIRED_KEYS = ("duration_s", "devices", "findings")
+# A node has at most 64 MIG slices, and each has some 30 findings. A report takes time by the square of both.
+MAX_ENTRIES = {"devices": 1024, "findings": 10_000}
 
 Document = dict[str, Any]
 
@@ -34,6 +36,9 @@ def decode(document: object) -> tuple[Recording, list[Finding]]:
     try:
         if missing := [key for key in _REQUIRED_KEYS if key not in document]:
             raise GpucalError(f"{missing[0]} is missing")
+        for key, most in MAX_ENTRIES.items():
+            if isinstance(document[key], list) and len(document[key]) > most:
+                raise GpucalError(f"it has over {most:,} {key}")
         recording = from_plain(Recording, dict(document))
         if not 0 <= recording.duration_s < LONGEST_RUN_S:
             raise GpucalError("duration_s is out of range")

@@ -4,9 +4,17 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from gpucal_flow.record.wording import clipped, printable
+
+_LONGEST_MESSAGE = 2000
+
 
 class GpucalError(ValueError):
     """Bad usage or input. The message is one line that names the cause."""
+
+    def __str__(self) -> str:
+        # It quotes the input, and ends up in terminals and task logs.
+        return printable(clipped(super().__str__(), _LONGEST_MESSAGE))
 
 
 class MissingExtraError(GpucalError, ImportError):
@@ -27,10 +35,10 @@ def needs_extra(extra: str, *, package: str, purpose: str) -> Iterator[None]:
 def describe(error: BaseException) -> str:
     """An exception as one line."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {printable(lines[0][:300])}" if lines else type(error).__name__
 
 
 def warn(message: str) -> None:
     """Write to the task's log. Not `warnings.warn`, which a user's filter can turn into an exception."""
     with contextlib.suppress(OSError, ValueError):
-        print(f"gpucal: {message}", file=sys.stderr, flush=True)
+        print(f"gpucal: {printable(message)}", file=sys.stderr, flush=True)

@@ -43,6 +43,8 @@ def expand(pattern: str) -> list[str]:
         raise GpucalError(f"{pattern[:80]!r} names more than {MAX_HOSTS:,} hosts")
     choices = [[text] for text in parts]
     choices[1::2] = [[f"{n:0{width}}" for numbers, width in ranges for n in numbers] for ranges in brackets]
+    if not is_host("".join(max(texts, key=len) for texts in choices)):
+        raise GpucalError(f"{pattern[:80]!r} gives names that are too long for a host")
     return [short_host("".join(chosen)) for chosen in itertools.product(*choices)]
 
 

@@ -2,8 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from gpucal_flow.record.model import Device
+if TYPE_CHECKING:  # the model's own errors are worded here
+    from gpucal_flow.record.model import Device
+
+# As spreadsheets put them into numbers and times.
+_SPACES = "\t\u00a0\u2009\u202f\u3000"
 
 
 def duration(seconds: float) -> str:
@@ -49,7 +54,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def gpu_list(devices: Sequence[Device]) -> str:
+def gpu_list(devices: Sequence["Device"]) -> str:
     """Such as "GPU 3" or "GPUs 0-2, 7"."""
     indices = sorted(d.index for d in devices if d.index is not None and d.mig_index is None)
     if len(devices) == 1 or len(indices) < len(devices):
@@ -60,4 +65,11 @@ def gpu_list(devices: Sequence[Device]) -> str:
 
 def printable(text: str) -> str:
     """Text that cannot move a terminal's cursor or forge a log line."""
-    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c in _SPACES else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def clipped(text: str, most: int) -> str:
+    """Without its middle: a message names the file at its start, and the cure at its end."""
+    return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-(most // 2 - 1) :]}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gpucal_flow.record.codec import Document
 from gpucal_flow.record.findings import Finding, Status, ranked
 from gpucal_flow.record.fleet import FIGURES, FORMAT, Figure, Fleet, Node
-from gpucal_flow.record.hosts import compact
+from gpucal_flow.record.hosts import compact, is_host
 from gpucal_flow.record.plain import to_plain
 from gpucal_flow.record.wording import counted
 from gpucal_flow.report.build import SIMULATED
@@ -56,7 +56,7 @@ class FleetReport:
     headline: str
     tiles: list[Tile]
     exclude: str
-    """The failing hosts as a node list, never cut short."""
+    """The failing hosts as a node list, never cut short. It is pasted into shells, so a task's label stays out."""
     troubles: list[Trouble]
     cells: list[Cell] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
@@ -80,7 +80,7 @@ def build_fleet_report(fleet: Fleet) -> FleetReport:
         status=fleet.status,
         headline=_headline(fleet),
         tiles=_tiles(fleet),
-        exclude=compact(fleet.failing),
+        exclude=compact(filter(is_host, fleet.failing)),
         troubles=_troubles(shown),
         cells=[Cell(node.name, node.status, _about(node, of_node.get(node.name, []))) for node in fleet.nodes],
         layers=[layer for key in FIGURES if (layer := _layer(fleet, key))],

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.gpu_specs import GpuSpec, gpus_named
 from gpucal_flow.sizing.offers import Offer, least_of, unknown_gpu
-from gpucal_flow.stores.tables import Row, Table, open_table
+from gpucal_flow.stores.tables import MAX_COLUMNS, Row, Table, open_table
 
 # Every GPU instance of the six providers in every region is under a fifth of these.
 _MOST_CHARACTERS, _MOST_ROWS = 32 * 2**20, 100_000
@@ -73,7 +73,9 @@ _BY_KEY = {_key(name): column for column, others in _COLUMNS.items() for name in
 
 
 def _header(table: Table) -> Row:
-    header = table.find_header(lambda cells: {"gpu", "usd_per_hour"} <= {_BY_KEY.get(_key(cell)) for cell in cells})
+    if wide := next((row for row in table.head if sum(map(bool, row.cells)) > MAX_COLUMNS), None):
+        raise GpucalError(f"line {wide.line} has over {MAX_COLUMNS} columns")
+    header = table.find_header(lambda cells: {"gpu", "usd_per_hour"} <= {_BY_KEY.get(_key(c)) for c in cells if c})
     if header is None:
         raise GpucalError("it needs a header with the columns gpu and usd_per_hour" if table.head else "it is empty")
     return header
@@ -105,7 +107,7 @@ def _places(header: Row) -> dict[str, int]:
             first, second = header.cells[places[column]], header.cells[place]
             raise GpucalError(f"the columns {first!r} and {second!r} both mean {column}")
         places[column] = place
-    for heading in header.cells:  # a misspelt column must not quietly become a default
+    for heading in filter(None, header.cells):  # a misspelt column must not quietly become a default
         nearest = difflib.get_close_matches(_key(heading)[:40], _BY_KEY, n=1, cutoff=0.85)
         if nearest and _BY_KEY[nearest[0]] not in places:
             raise GpucalError(f"unknown column {heading!r}; did you mean {_BY_KEY[nearest[0]]}?")

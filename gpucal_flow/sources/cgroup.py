@@ -1,10 +1,12 @@
 """The CPU and memory limits that bind this task, in cgroup v1 or v2."""
 
+import re
 from pathlib import Path
 
-from gpucal_flow.sources.process_tree import read_table, read_text
+from gpucal_flow.sources.process_tree import is_count, read_table, read_text
 
 _NO_LIMIT_BYTES = 2**60  # v1 says "no limit" with a number close to 2**63
+_MEMBERSHIP = re.compile(r"^[0-9]+:([^:\n]*):([^\0\n]{0,4096})$", re.MULTILINE)
 
 
 class Cgroup:
@@ -30,14 +32,14 @@ class Cgroup:
     def cpu_periods(self) -> tuple[int, int] | None:
         """Scheduler periods so far: (all, those in which the quota ran out)."""
         stat = read_table(self._cpu / "cpu.stat") if self._cpu else {}
-        return (stat["nr_periods"], stat["nr_throttled"]) if "nr_throttled" in stat else None
+        return (stat["nr_periods"], stat["nr_throttled"]) if {"nr_periods", "nr_throttled"} <= stat.keys() else None
 
     def memory_bytes(self) -> int | None:
         """The working set: what is charged, less the file cache that the kernel would drop first."""
         if self._memory is None:
             return None
         used = read_text(self._memory / "memory.current") or read_text(self._memory / "memory.usage_in_bytes")
-        if not used.strip().isdigit():
+        if not is_count(used.strip()):
             return None
         stat = read_table(self._memory / "memory.stat")
         return max(int(used) - stat.get("total_inactive_file", stat.get("inactive_file", 0)), 0)
@@ -46,8 +48,7 @@ class Cgroup:
 def _folders(root: Path, controller: str) -> list[Path]:
     """This process's cgroup and its ancestors. In a container only the top one may exist."""
     folders = []
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
+    for controllers, path in _MEMBERSHIP.findall(read_text(root / "proc/self/cgroup")):
         if not controllers or controller in controllers.split(","):
             mount, inner = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
             folders += [mount / folder for folder in (inner, *inner.parents)]
@@ -59,9 +60,9 @@ def _cpu_quota(folder: Path) -> float | None:
         read_text(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     )
     parts = text.split()
-    return int(parts[0]) / int(parts[1]) if len(parts) == 2 and parts[0].isdigit() else None
+    return int(parts[0]) / int(parts[1]) if len(parts) == 2 and all(map(is_count, parts)) and int(parts[1]) else None
 
 
 def _memory_limit(folder: Path) -> int | None:
     text = (read_text(folder / "memory.max") or read_text(folder / "memory.limit_in_bytes")).strip()
-    return int(text) if text.isdigit() and int(text) < _NO_LIMIT_BYTES else None
+    return int(text) if is_count(text) and int(text) < _NO_LIMIT_BYTES else None

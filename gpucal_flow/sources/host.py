@@ -9,7 +9,7 @@ from gpucal_flow.record.metrics import HOST_METRICS
 from gpucal_flow.record.model import Host
 from gpucal_flow.record.reading import HOST, Reading
 from gpucal_flow.sources.cgroup import Cgroup
-from gpucal_flow.sources.process_tree import ProcessTree, read_table, read_text
+from gpucal_flow.sources.process_tree import ProcessTree, is_count, read_table, read_text
 
 _MIB = 1024 * 1024
 _SHORTEST_RATE_S = 0.2  # below this, a rate from 10 ms ticks is noise
@@ -93,6 +93,7 @@ class HostSource:
     def _network_bytes(self) -> tuple[int, int] | None:
         lines = (line.partition(":") for line in read_text(self._root / "proc/net/dev").splitlines())
         rows = [row.split() for name, _, row in lines if row and not name.strip().startswith(_VIRTUAL_INTERFACES)]
+        rows = [row for row in rows if len(row) > 8 and is_count(row[0]) and is_count(row[8])]
         return (sum(int(row[0]) for row in rows), sum(int(row[8]) for row in rows)) if rows else None
 
     def _shm_bytes(self) -> tuple[int, int] | None:

@@ -15,6 +15,10 @@ from gpucal_flow.record.conditions import KernelLine
 
 _TAIL_BYTES = 4 * 1024 * 1024
 _MAX_RECORDS = 100_000
+_MAX_STREAM_BYTES = 32 * 1024 * 1024  # the largest ring that a kernel is built with
+_OLDEST_S = 1e10
+# gzip, xz, zstd, the journal's own files, UTF-16. Read as UTF-8, they would show no fault and pass for healthy.
+_NOT_TEXT = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"LPKSHHRH", b"\xff\xfe", b"\xfe\xff")
 _MAX_FAULTS = 40
 _ADDRESS = r"(?P<address>(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2})"
 _FAULTS = [
@@ -69,7 +73,7 @@ def _fault(line: str, now_s: float) -> KernelLine | None:
             severity = _SEVERITY.search(line)
             fatal = not _NO_RECOVERY_NEEDED.search(line) if code == "154" else severity and not severity[1]
             age_s = _age_s(line)
-            t_s = None if age_s is None else round(now_s - age_s, 1)
+            t_s = None if age_s is None or abs(age_s) > _OLDEST_S else round(now_s - age_s, 1)
             return KernelLine(kind, t_s, address and pci_key(address), int(code) if code else None, fatal)
     return None
 
@@ -95,9 +99,13 @@ def _age_s(line: str) -> float | None:
 
 def _lines(descriptor: int) -> Iterator[str]:
     if stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
+        start = os.read(descriptor, 8)
+        if start.startswith(_NOT_TEXT):
+            raise OSError(errno.EINVAL, "it is not plain UTF-8 text")
         os.lseek(descriptor, max(about.st_size - _TAIL_BYTES, 0), os.SEEK_SET)
         yield from os.read(descriptor, _TAIL_BYTES).decode(errors="replace").lstrip("\ufeff").splitlines()
         return
+    left_bytes = _MAX_STREAM_BYTES
     for count in range(_MAX_RECORDS):  # /dev/kmsg gives one record for each read
         try:
             if not (record := os.read(descriptor, 8192)):
@@ -108,4 +116,6 @@ def _lines(descriptor: int) -> Iterator[str]:
             return
         except BrokenPipeError:  # the ring wrapped under us
             continue
-        yield record.decode(errors="replace")
+        if (left_bytes := left_bytes - len(record)) < 0:
+            raise OSError(errno.EFBIG, f"it gives over {_MAX_STREAM_BYTES // 2**20} MiB, and does not end")
+        yield from record.decode(errors="replace").splitlines()  # a pipe gives many lines at once

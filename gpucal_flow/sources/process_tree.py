@@ -6,6 +6,10 @@ from pathlib import Path
 
 # Fields of /proc/<pid>/stat, counted from the one after the command's name.
 _PARENT, _CPU_TICKS, _RESIDENT_PAGES = 1, slice(11, 15), 21
+# The largest that we read are a process's environment and git's packed references, at a few MiB.
+MAX_FILE_BYTES = 16 * 2**20
+_CHUNK_BYTES = 65536
+_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,25 @@ class ProcessTree:
         self._seen, self.pids = alive, pids
 
     def _stat(self, pid: int) -> list[str]:
-        return read_text(f"{self._proc}/{pid}/stat").rpartition(")")[2].split()
+        fields = read_text(f"{self._proc}/{pid}/stat").rpartition(")")[2].split()
+        return fields if len(fields) > _RESIDENT_PAGES else []
 
     def _disk_bytes(self, pid: int) -> tuple[int, int] | None:
         io = read_table(f"{self._proc}/{pid}/io")
-        return (io["read_bytes"], io["write_bytes"]) if "write_bytes" in io else None
+        return (io["read_bytes"], io["write_bytes"]) if "read_bytes" in io and "write_bytes" in io else None
 
 
 def read_text(path: str | Path) -> str:
-    """A small kernel file, or "" if it is not there. Processes end at any moment."""
+    """A small kernel file, or "" if it is not there or is too large to be one. Processes end at any moment."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, _WITHOUT_WAITING)
         try:
-            return b"".join(iter(lambda: os.read(descriptor, 65536), b"")).decode(errors="replace")
+            data = bytearray()
+            while chunk := os.read(descriptor, _CHUNK_BYTES):
+                data += chunk
+                if len(data) > MAX_FILE_BYTES:
+                    return ""
+            return data.decode(errors="replace")
         finally:
             os.close(descriptor)
     except OSError:
@@ -70,4 +80,9 @@ def read_text(path: str | Path) -> str:
 def read_table(path: str | Path) -> dict[str, int]:
     """A kernel file of "name value" or "name: value" lines."""
     rows = (line.split() for line in read_text(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and is_count(row[1])}
+
+
+def is_count(text: str) -> bool:
+    """As the kernel writes one: 64 bits at most."""
+    return text.isdecimal() and len(text) <= 20

@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
+from gpucal_flow.record import bounded
 from gpucal_flow.record.errors import GpucalError
 
 # A week of 64 GPUs, indented by an editor, is under half of this.
@@ -24,18 +25,17 @@ _SERIES = re.compile(rb'"series":\{(?:"\w+":\{(?:"\w+":(?:\[[-+.,0-9enul]*\]|[-+
 
 def read_document(path: Path, *, with_series: bool = True) -> object:
     """`with_series=False` allows a profile's history to be left out, for speed."""
-    try:
-        with path.open("rb") as file:
-            return parse_stream(file, with_series=with_series)
-    except OSError as error:
-        raise GpucalError(f"cannot read it: {error.strerror or error}") from None
+    return _parse_bytes(bounded.read_file(path, MAX_BYTES, "profile"), with_series)
 
 
-def parse_stream(file: BinaryIO, *, with_series: bool = True) -> object:
-    data = _bounded(file)
+def parse_stream(file: BinaryIO) -> object:
+    return _parse_bytes(bounded.read_stream(file, MAX_BYTES, "profile"), with_series=True)
+
+
+def _parse_bytes(data: bytes, with_series: bool) -> object:
     if data.startswith(_GZIP_MAGIC):
         try:
-            data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
+            data = bounded.read_stream(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES, "profile")
         except (OSError, EOFError, zlib.error):
             raise GpucalError("the gzip data is cut short or damaged") from None
     if not with_series:
@@ -48,6 +48,7 @@ def parse_stream(file: BinaryIO, *, with_series: bool = True) -> object:
 
 def parse_text(text: str) -> object:
     """A profile's JSON, or one of our HTML pages."""
+    bounded.require_size(len(text), MAX_BYTES, "profile")
     text = text.strip()
     if not text:
         raise GpucalError("it is empty")
@@ -59,13 +60,11 @@ def parse_text(text: str) -> object:
     if not text.startswith("{"):
         raise GpucalError("not a gpucal profile: it does not start with a JSON object")
     try:
-        return json.loads(text)
+        return bounded.parse_json(text)
     except json.JSONDecodeError as error:
         cut = text.count("{") > text.count("}")
         problem = "truncated" if cut else "not valid"
         raise GpucalError(f"the JSON is {problem} (line {error.lineno}, column {error.colno})") from None
-    except (RecursionError, ValueError):
-        raise GpucalError("not a gpucal profile: it is nested too deeply, or holds a huge number") from None
 
 
 def write_json(path: Path, document: object) -> None:
@@ -93,10 +92,3 @@ def write_atomically(path: Path, data: bytes) -> None:
 def is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/stdout: it can be written once, and must never be replaced."""
     return str(path).startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file())
-
-
-def _bounded(file: BinaryIO | gzip.GzipFile) -> bytes:
-    data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise GpucalError(f"it is larger than {MAX_BYTES // 2**20} MiB, far more than any profile")
-    return data

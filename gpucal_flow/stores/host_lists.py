@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpucal_flow.record import bounded
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.record.hosts import MAX_HOSTS, expand, is_address
 
@@ -13,6 +14,8 @@ from gpucal_flow.record.hosts import MAX_HOSTS, expand, is_address
 _MAX_BYTES = 16 * 2**20
 # Of all the hosts on one line, as they may be.
 _MAX_LINE_CHARACTERS = 2**20
+# PBS repeats a host, on a line of its own, for each of its slots.
+_MAX_MENTIONS = 16 * MAX_HOSTS
 _HEAD_LINES = 20  # in which a heading is looked for
 _MEANT_AS_A_FILE = re.compile(r"[/\\]|\.(txt|csv|tsv|lst|list|ini|ya?ml)$|^(host|node|machine)(s|_?file|_?list)$", re.I)
 _HEADING = re.compile(r"(short[ _]?)?((host|node|machine)[ _]?(name|list)?s?|name)", re.I)
@@ -33,39 +36,44 @@ def read_expected(given: str) -> list[str]:
 
 
 def parse_hosts(text: str) -> list[str]:
-    lines = re.sub("[\"']", "", text).splitlines()
+    lines = text.replace('"', "").replace("'", "").splitlines()
+    if len(lines) > _MAX_MENTIONS:
+        raise GpucalError(f"it has over {_MAX_MENTIONS:,} lines")
     if long := next((number for number, line in enumerate(lines, 1) if len(line) > _MAX_LINE_CHARACTERS), None):
         raise GpucalError(f"line {long} is longer than {_MAX_LINE_CHARACTERS:,} characters")
-    return _hosts(_entries([_COMMENT.sub("", line.strip()) for line in lines]))
+    return _hosts(_entries(lines))
 
 
 def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise GpucalError(f"cannot read it: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise GpucalError(f"it is larger than {_MAX_BYTES // 2**20} MiB, far more than any list of hosts")
+    data = bounded.read_file(path, _MAX_BYTES, "list of hosts")
     return data.decode(json.detect_encoding(data), "replace")  # a comment may be in any code page
 
 
 def _entries(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
     """(where, the words there that name hosts). Under a heading such as NODELIST, only that column does."""
     split, column, first = _words, None, 0
-    for number, line in enumerate(lines[:_HEAD_LINES], 1):
+    for number, line in enumerate(map(_without_comment, lines[:_HEAD_LINES]), 1):
         how = _cells if len(_cells(line)) > 1 or _HEADING.fullmatch(line.strip()) else _words
-        headings = [place for place, cell in enumerate(how(line)) if _HEADING.fullmatch(cell)]
+        headings = {place: cell for place, cell in enumerate(how(line)) if _HEADING.fullmatch(cell)}
         # "GPU nodes" is a title. Of the tables that spaces separate, sinfo's and kubectl's have capitals.
         if headings and (how is _cells or line.isupper()):
             split, first = how, number
-            column = min(headings, key=lambda place: how(line)[place].lower() == "nodes")  # which sinfo counts
+            column = min(headings, key=lambda place: headings[place].lower() == "nodes")  # which sinfo counts
             break
-    for number, line in filter(lambda numbered: numbered[1], enumerate(lines[first:], first + 1)):
+    seen = set()
+    for number, written in enumerate(lines[first:], first + 1):
+        if written in seen:
+            continue
+        seen.add(written)
+        line = _without_comment(written)
         words = _WORD.findall(line if column is None else "".join(split(line)[column : column + 1]))
         # Not hosts: slots=8, a count, a bullet, and the address before a name in /etc/hosts.
         words = [_TRIMMINGS.sub("", word) for word in words if "=" not in word and word.strip("0123456789-*")]
         yield f"line {number}: ", [word for word in words if not is_address(word)] or words
+
+
+def _without_comment(line: str) -> str:
+    return _COMMENT.sub("", line.strip())
 
 
 def _words(line: str) -> list[str]:
@@ -77,16 +85,22 @@ def _cells(line: str) -> list[str]:
 
 
 def _hosts(entries: Iterator[tuple[str, list[str]]]) -> list[str]:
-    hosts: list[str] = []
+    hosts: dict[str, None] = {}
+    seen, mentions = set(), 0
     for where, words in entries:
         for word in words:
+            if word in seen:
+                continue
+            seen.add(word)
             try:
-                hosts += expand(word)
+                named = expand(word)
             except GpucalError as error:
                 raise GpucalError(f"{where}{error}") from None
-            if len(hosts) > 16 * MAX_HOSTS:  # PBS repeats a host for each of its slots
+            hosts |= dict.fromkeys(named)
+            if len(hosts) > MAX_HOSTS:
                 raise GpucalError(f"it names more than {MAX_HOSTS:,} hosts")
-    unique = list(dict.fromkeys(hosts))
-    if not 0 < len(unique) <= MAX_HOSTS:
-        raise GpucalError(f"it names more than {MAX_HOSTS:,} hosts" if unique else "it names no host")
-    return unique
+            if (mentions := mentions + len(named)) > _MAX_MENTIONS:
+                raise GpucalError(f"its ranges overlap, and come to more than {_MAX_MENTIONS:,} names")
+    if not hosts:
+        raise GpucalError("it names no host")
+    return list(hosts)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.stores.log_columns import IDENTITY, Layout, given_layout, layout_of
 from gpucal_flow.stores.log_times import Clock
-from gpucal_flow.stores.tables import CutShortError, Row, Table
+from gpucal_flow.stores.tables import MAX_COLUMNS, CutShortError, Row, Table
 
 NEITHER = "not a gpucal profile, nor an nvidia-smi CSV log"
 # An error message or a stray line is one thing. This many before any reading mean that the columns are wrong.
 _MOST_UNFIT_AT_FIRST = 1000
+# A day of nvidia-smi's complaints, one a second. With this many more than there are readings, the rest is not read.
+_MOST_UNFIT_BEYOND_FIT = 100_000
 
 
 class Entry(NamedTuple):
@@ -49,7 +51,7 @@ class LogRows:
             if self._is_whole(cells) and (time := self._time(cells)) is not None:
                 fit, seconds = fit + 1, time
                 yield Entry(seconds, line, tuple([cells[place] for place in self._who]), cells, self.layout)
-            elif fit or self._unfit < _MOST_UNFIT_AT_FIRST:
+            elif self._unfit < (fit + _MOST_UNFIT_BEYOND_FIT if fit else _MOST_UNFIT_AT_FIRST):
                 self._pass_over(line, cells, seconds)
             else:
                 break
@@ -112,7 +114,7 @@ class LogRows:
 
 def _is_header(cells: list[str]) -> bool:
     """A title such as "GPU utilisation" has a reading's name too, but no second one."""
-    if len(cells) > 500 or any(cell[:1].isdigit() for cell in cells):
+    if len(cells) > MAX_COLUMNS or any(cell[:1].isdigit() for cell in cells):
         return False
     layout = layout_of(cells)
     return layout.has_readings and (len(layout.columns) > 1 or any("[" in cell or "." in cell for cell in cells))

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from gpucal_flow.record.codec import MAX_ENTRIES
 from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.metrics import GPU_METRICS, GPU_TALLIES
 from gpucal_flow.record.model import Device, Driver, Host, Recording
@@ -17,6 +17,7 @@ from gpucal_flow.record.recorder import Recorder
 
 OUR_KEY = "gpucal"
 _TIME_FORMAT = "%Y/%m/%d %H:%M:%S"
+_LARGEST, _LONGEST_YEARS = 1e9, 10
 _COLUMNS = {"gpu_utilization": "utilization_pct", "memory_used": "memory_used_mib"}
 
 
@@ -52,9 +53,11 @@ def to_artifact(recording: Recording, document: object, legend: Mapping[str, str
 
 def from_artifact(artifact: Mapping[str, Any]) -> Recording:
     """An artifact that the Outerbounds profiler itself wrote."""
+    if isinstance(artifact["devices"], list) and len(artifact["devices"]) > MAX_ENTRIES["devices"]:
+        raise GpucalError(f"damaged Outerbounds profile: it has over {MAX_ENTRIES['devices']:,} devices")
     try:
         return _recording(artifact)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, ArithmeticError, LookupError, OSError, TypeError, ValueError) as error:
         raise GpucalError(f"damaged Outerbounds profile ({describe(error)})") from None
 
 
@@ -96,6 +99,9 @@ def _recording(artifact: Mapping[str, Any]) -> Recording:
     tables = {d.uuid: table for d in devices if (table := (artifact.get("profile") or {}).get(d.uuid))}
     times = {uuid: [_time(stamp) for stamp in table["timestamp"]] for uuid, table in tables.items()}
     started_at = min((min(stamps) for stamps in times.values() if stamps), default=None)
+    years = [stamp.year for stamps in times.values() for stamp in stamps]
+    if years and not 1970 < min(years) <= max(years) <= min(years) + _LONGEST_YEARS < 9000:
+        raise ValueError("its timestamps are out of range")
     steps = sorted((b - a).total_seconds() for one in times.values() for a, b in itertools.pairwise(one))
     interval_s = max(steps[len(steps) // 2], 1.0) if steps else 1.0
 
@@ -133,6 +139,6 @@ def _time(stamp: str) -> datetime:
 def _number(cell: object) -> float | None:
     """Such as "83" or "81559 MiB"; None for "[N/A]"."""
     with contextlib.suppress(ValueError, IndexError):
-        if math.isfinite(number := float(str(cell).split()[0])):
+        if abs(number := float(str(cell).split()[0])) < _LARGEST:  # NaN compares false
             return number
     return None

@@ -14,24 +14,29 @@ import gzip
 import io
 import itertools
 import json
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
+from gpucal_flow.record import bounded
 from gpucal_flow.record.errors import GpucalError
 
 # Once unpacked. A month of 8 GPUs, logged each second with every usual column, is under half of this.
 MAX_CHARACTERS = 8 * 2**30
 MAX_LINE_CHARACTERS = 2**16
+MAX_COLUMNS = 500
+# Logs with times pack to about a twentieth. A small file must not cost the half hour that the largest log does.
+MAX_EXPANSION, _FREELY_UNPACKED = 200, 64 * 2**20
 # The separator, the decimal mark and the header are looked for in this many lines.
 HEAD_LINES = 200
 # A file that is nothing but line ends is refused at once, and not when it reaches the size limit.
 _MOST_EMPTY_LINES = 2**21  # twice a spreadsheet's rows
 
 _SEPARATORS = "\t;,|"  # a tie goes to the first: in "1,5;2,5" the commas are decimal marks
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")
 _SPACES_IN_NUMBERS = re.compile("(?<=[0-9])[ '\u2019\u00a0\u202f](?=[0-9]{3}(?![0-9]))")
@@ -63,6 +68,7 @@ class Table:
         self.ends_mid_line = False
         """Once the last row has been given: it had no line end, so it may have been cut."""
         self._is_spent = False
+        self._row_characters = 0
         lines = self._lines(file, max_characters)
         head = list(itertools.islice(lines, HEAD_LINES))
         if 50 * len(_CONTROLS.findall(start := "".join(head))) > len(start):
@@ -101,13 +107,20 @@ class Table:
         return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
 
     def _lines(self, file: BinaryIO, max_characters: int) -> Iterator[str]:
-        characters = 0
+        characters, source = 0, _Counted(file)
+        too_large = GpucalError(f"it is larger than the limit of {max_characters / 2**20:,.5g} MiB")
+        if _size_of(file) > max_characters:
+            raise too_large
+        unchecked = min(max_characters, _FREELY_UNPACKED)
         try:
-            text = self._text = _as_text(file)  # kept, because it closes the file when it goes
+            text = _as_text(io.BufferedReader(source, 2**16))
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
                 characters += len(line)
-                if characters > max_characters:
-                    raise GpucalError(f"it is larger than the limit of {max_characters / 2**20:,.4g} MiB")
+                if characters > unchecked:
+                    if characters > max_characters:
+                        raise too_large
+                    if characters > (unchecked := min(max_characters, MAX_EXPANSION * source.bytes_read)):
+                        raise GpucalError(f"the gzip data expands over {MAX_EXPANSION} times; unpack it first")
                 if line[-1] != "\n":
                     if len(line) == MAX_LINE_CHARACTERS:
                         raise GpucalError(f"line {number} is longer than {MAX_LINE_CHARACTERS:,} characters")
@@ -121,11 +134,11 @@ class Table:
             raise GpucalError(f"cannot read it: {error.strerror or error}") from None
 
     def _rows(self, lines: Iterator[str]) -> Iterator[Row]:
-        reader = csv.reader(itertools.chain(lines, self._mark_spent()), delimiter=self.separator, skipinitialspace=True)
+        reader = csv.reader(self._fed(lines), delimiter=self.separator, skipinitialspace=True)
         line = last_filled = 0
         try:
             for raw in reader:
-                first, line = line + 1, reader.line_num
+                first, line, self._row_characters = line + 1, reader.line_num, 0
                 if self._is_spent and line > first:
                     raise csv.Error
                 cells = list(map(str.strip, raw))
@@ -137,25 +150,52 @@ class Table:
         except csv.Error:
             raise GpucalError(f"line {last_filled + 1}: a quotation mark is opened and never closed") from None
 
-    def _mark_spent(self) -> Iterator[str]:
-        """The reader asks for a line beyond the last before it gives a row only if a quotation is still open."""
+    def _fed(self, lines: Iterator[str]) -> Iterator[str]:
+        """The reader asks for another line before it gives a row only if a quotation is still open."""
+        for line in lines:
+            self._row_characters += len(line)
+            if self._row_characters > MAX_LINE_CHARACTERS:
+                raise csv.Error
+            yield line
         self._is_spent = True
-        yield from ()
+
+
+class _Counted(io.RawIOBase):
+    """Counts what was read, which a pipe cannot tell."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.bytes_read = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        self.bytes_read += len(data)
+        return len(data)
 
 
 @contextlib.contextmanager
 def open_table(path: Path, max_characters: int = MAX_CHARACTERS) -> Iterator[Table]:
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context(path.open("rb"))
+            file = stack.enter_context(bounded.open_file(path))
         except OSError as error:
             raise GpucalError(f"cannot read it: {error.strerror or error}") from None
         yield Table(file, max_characters)
 
 
-def _as_text(file: BinaryIO) -> io.TextIOWrapper:
+def _size_of(file: BinaryIO) -> int:
+    """0 if only reading would tell."""
+    with contextlib.suppress(AttributeError, OSError):
+        return os.fstat(file.fileno()).st_size
+    return 0
+
+
+def _as_text(data: io.BufferedReader) -> io.TextIOWrapper:
     """Nothing here seeks, so a pipe will do."""
-    data = file if isinstance(file, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, file))
     unpacked = gzip.GzipFile(fileobj=data) if data.peek(2).startswith(b"\x1f\x8b") else data
     start = unpacked.peek(4)[:4]
     if start in _WORKBOOKS:

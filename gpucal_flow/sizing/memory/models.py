@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gpucal_flow.record import bounded
+from gpucal_flow.record.arguments import as_path
 from gpucal_flow.record.errors import GpucalError, describe, needs_extra
 from gpucal_flow.sizing.memory.architecture import Architecture
 from gpucal_flow.sizing.memory.families import architecture_of
@@ -39,9 +41,9 @@ def find_model(model: str | float | os.PathLike[str] | Mapping[str, Any]) -> Mod
     if not name.strip():
         raise GpucalError("the model's name is empty: give a config.json, a folder, a Hugging Face id or a size")
     try:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        path = as_path(name)
         if not path.exists() and (count := _COUNT.fullmatch(name.strip())):
-            return _of_size(name, float(count[1].replace("_", "")) * _SCALES[count[2].lower()])
+            return _of_size(name, round(float(count[1].replace("_", "")) * _SCALES[count[2].lower()], 0))
         if not path.exists() and _NEARLY_A_COUNT.fullmatch(name):
             raise GpucalError("a size is a count of parameters, such as 1.5B; for experts, give the config.json")
         if not path.exists() and not isinstance(model, os.PathLike) and _is_hub_id(name):
@@ -67,8 +69,11 @@ def _download(repository: str) -> Path:
         from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
     try:
         # Asked first, because without a network the download would retry for half a minute.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _CONFIG), timeout=_HUB_TIMEOUT_S)
+        about = hub.get_hf_file_metadata(hub.hf_hub_url(repository, _CONFIG), timeout=_HUB_TIMEOUT_S)
+        bounded.require_size(about.size or 0, MAX_CONFIG_BYTES, _CONFIG)
         return Path(hub.hf_hub_download(repository, _CONFIG))
+    except GpucalError:
+        raise
     except GatedRepoError:
         problem = "the model is gated: accept its licence on Hugging Face, and set HF_TOKEN"
     except RepositoryNotFoundError:
@@ -87,20 +92,15 @@ def _read_config(path: Path) -> dict[str, Any]:
         if not (path / _CONFIG).exists():
             raise GpucalError(f"the folder has no {_CONFIG}")
         path /= _CONFIG
-    with path.open("rb") as file:
-        data = file.read(MAX_CONFIG_BYTES + 1)
-    if len(data) > MAX_CONFIG_BYTES:
-        raise GpucalError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB, so it is not a {_CONFIG}")
+    data = bounded.read_file(path, MAX_CONFIG_BYTES, _CONFIG)
     if not data.strip():
         raise GpucalError("it is empty")
     try:
-        config = json.loads(data)  # given bytes, it recognises UTF-16 and a byte-order mark
+        config = bounded.parse_json(data.decode(json.detect_encoding(data)))
     except json.JSONDecodeError as error:
         raise GpucalError(f"it is not valid JSON (line {error.lineno}, column {error.colno})") from None
     except UnicodeDecodeError:
         raise GpucalError(f"it is not UTF-8 or UTF-16 text, so it is not a {_CONFIG}") from None
-    except (RecursionError, ValueError):
-        raise GpucalError("it is nested too deeply, or holds a huge number") from None
     if not isinstance(config, dict):
         raise GpucalError(f"it is not a JSON object, so it is not a {_CONFIG}")
     return config

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gpucal_flow.record.conditions import GpuCondition
-from gpucal_flow.sources.process_tree import read_table, read_text
+from gpucal_flow.sources.process_tree import MAX_FILE_BYTES, is_count, read_table, read_text
 
 _MIB = 2**20
 # Built-in graphics reserves a token amount, keeps it full, and works in the host's memory.
@@ -50,8 +50,9 @@ class Card:
         return values
 
     def condition(self) -> GpuCondition:
-        try:
-            flags = re.findall(r"(?m): *([RPF]) *$", (self._folder / "ras/gpu_vram_bad_pages").read_text())
+        try:  # not read_text, for which an empty list and a missing one look alike
+            with (self._folder / "ras/gpu_vram_bad_pages").open() as file:
+                flags = re.findall(r"(?m): *([RPF]) *$", file.read(MAX_FILE_BYTES))
         except (OSError, ValueError):
             flags = None
         width, replays, xgmi_error = (
@@ -72,4 +73,4 @@ class Card:
 
 def _number(path: Path, per_unit: float = 1) -> float | None:
     text = read_text(path).strip("\0 \n")
-    return int(text) / per_unit if text.isascii() and text.isdigit() else None
+    return int(text) / per_unit if is_count(text) else None

@@ -64,7 +64,7 @@ def find_nodes(root: Path) -> list[Node]:
                 read_text(top / str(number) / "gpu_id").strip(),
                 _architecture(table.get("gfx_target_version")),
                 table.get("hive_id", 0),
-                frozenset(link["node_to"] for link in links if link.get("type") == _XGMI),
+                frozenset(link["node_to"] for link in links if link.get("type") == _XGMI and "node_to" in link),
             )
         )
     return nodes

@@ -1,5 +1,6 @@
 """Asks amd-smi, or else rocm-smi, for a card's name and size where sysfs has neither."""
 
+import itertools
 import json
 import re
 import shutil
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 # A wedged driver holds these tools for a minute, and a healthy one answers within a second.
 DEADLINE_S = 2.0
+# The answer for 64 partitions is under a tenth of this, and comes after a few warnings at most.
+_MOST_CHARACTERS, _MOST_STARTS = 2**20, 100
 _COMMANDS = {
     "amd-smi": ["static", "--asic", "--bus", "--vram", "--json"],
     "rocm-smi": ["--showproductname", "--showbus", "--showmeminfo", "vram", "--json"],
@@ -38,14 +41,16 @@ def ask_smi() -> dict[str, Described]:
 
 def parse_smi(output: str) -> dict[str, Described]:
     """Either tool's JSON, after any warnings. Their keys and shapes change from release to release."""
-    for start in re.finditer(r"(?m)^[\[{]", output):
+    output = output[:_MOST_CHARACTERS]
+    for start in itertools.islice(re.finditer(r"(?m)^[\[{]", output), _MOST_STARTS):
         try:
             document, _ = json.JSONDecoder().raw_decode(output, start.start())
         except (ValueError, RecursionError):
             continue
         entries = document.get("gpu_data", list(document.values())) if isinstance(document, dict) else document
-        cards = (_flat(entry) for entry in entries if isinstance(entry, dict))
-        return {str(address).lower(): _described(card) for card in cards if (address := _first(card, "bdf", "pci bus"))}
+        cards = [_flat(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+        if found := {str(at).lower(): _described(card) for card in cards if (at := _first(card, "bdf", "pci bus"))}:
+            return found
     return {}
 
 
@@ -63,4 +68,4 @@ def _described(card: dict[str, Any]) -> Described:
     size = _first(card, "size", "vram total memory (b)")
     digits = re.match(r"[0-9]{1,15}", str(size.get("value") if isinstance(size, dict) else size))
     per_mib = 1 if "size" in card else 2**20  # amd-smi's "MB" are MiB
-    return Described(name and str(name), int(digits[0]) / per_mib if digits else None)
+    return Described(name if isinstance(name, str) else None, int(digits[0]) / per_mib if digits else None)

@@ -14,7 +14,7 @@ from gpucal_flow.sources.amd import kfd
 from gpucal_flow.sources.amd.card import Card
 from gpucal_flow.sources.amd.smi import Described, ask_smi
 from gpucal_flow.sources.base import Surroundings, Unreadable
-from gpucal_flow.sources.process_tree import read_text
+from gpucal_flow.sources.process_tree import is_count, read_text
 from gpucal_flow.sources.processes import Listed, Ownership
 
 # These describe the whole card, and would be wrong for a partition of it.
@@ -110,7 +110,7 @@ class AmdSource:
         """KFD gives the host's PIDs, and lists a process under every GPU, mostly with nothing on it."""
         files = self._root.glob(f"sys/class/kfd/kfd/proc/[0-9]*/vram_{node.gpu_id}")
         sizes = ((int(path.parent.name), read_text(path).strip()) for path in files)
-        return [(pid, int(size) / 2**20) for pid, size in sizes if size.isdigit() and int(size)]
+        return [(pid, int(size) / 2**20) for pid, size in sizes if is_count(size) and int(size)]
 
     def _links(self, node: kfd.Node) -> tuple[int | None, int | None]:
         """KFD lists only working links, so one is down if others in the hive have more."""

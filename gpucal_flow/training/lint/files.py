@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpucal_flow.record import bounded
 from gpucal_flow.record.errors import GpucalError
 
 # A very long module is a quarter of a MiB. The total is about 100,000 lines.
@@ -117,12 +118,9 @@ def _read(path: Path) -> File:
     if path.suffix.lower() == ".ipynb":
         raise GpucalError(f"{path}: it is a notebook; export it first, with `jupyter nbconvert --to script`")
     try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise GpucalError(f"{path}: cannot read it: {error.strerror or error}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise GpucalError(f"{path}: it is larger than {MAX_FILE_BYTES // 2**20} MiB, far more than any script")
+        data = bounded.read_file(path, MAX_FILE_BYTES, "script")
+    except GpucalError as error:
+        raise GpucalError(f"{path}: {error}") from None
     encoding = _encoding(path, data)
     try:
         text = data.decode(encoding)

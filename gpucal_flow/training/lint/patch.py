@@ -77,10 +77,17 @@ def unified_diff(changed: Mapping[File, bytes], folder: Path) -> bytes:
     lines: list[bytes] = []
     for file, data in changed.items():
         name = os.fsencode(file.path.relative_to(folder).as_posix())
-        name += b"\t" * (b" " in name)
         old, new = (re.findall(rb"[^\n]*\n|[^\n]+", version) for version in (file.data, data))
-        lines += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
+        lines += difflib.diff_bytes(
+            difflib.unified_diff, old, new, _header_name(b"a/" + name), _header_name(b"b/" + name)
+        )
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _header_name(name: bytes) -> bytes:
+    """Quoted as git does it, where a name could otherwise end its line or be misread."""
+    escaped = re.sub(rb'[\x00-\x1f\x7f"\\]', lambda found: b"\\%03o" % found[0][0], name)
+    return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)
 
 
 def _lines(file: File) -> list[bytes]:
