@@ -1,6 +1,7 @@
 """The two ways in which we refuse to go on, and the way in which we complain and go on."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 
@@ -34,11 +35,19 @@ def needs_extra(extra: str, *, package: str, purpose: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """An exception as one line."""
-    lines = str(error).strip().splitlines()
+    try:
+        lines = str(error).strip().splitlines()
+    except Exception:  # noqa: BLE001 - the work's own class, whose __str__ may be broken
+        lines = []
     return f"{type(error).__name__}: {printable(lines[0][:300])}" if lines else type(error).__name__
 
 
 def warn(message: str) -> None:
     """Write to the task's log. Not `warnings.warn`, which a user's filter can turn into an exception."""
+    line, stream = f"gpucal: {printable(message)}\n", sys.stderr
     with contextlib.suppress(OSError, ValueError):
-        print(f"gpucal: {printable(message)}", file=sys.stderr, flush=True)
+        if stream is not None and stream is sys.__stderr__:
+            # Past its buffer: a line that could not be written would stay there, and make Python exit with 120.
+            os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
+        elif stream is not None:
+            print(line, end="", file=stream, flush=True)

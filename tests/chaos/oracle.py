@@ -25,6 +25,8 @@ KEYS = {
 CALLS = {"power_w": "nvmlDeviceGetPowerUsage", "fan_pct": "nvmlDeviceGetFanSpeed"}
 _COUNTERS = ("ecc_corrected", "ecc_uncorrected", "pcie_replays")
 _MOST_WATTS = 600
+# A driver that answers the newer memory call so is taken for an old one, whose figure includes its reserve.
+_NEVER_OFFERED = ("2", "3", "4")
 _NONSENSE = {key: {f"{float(value):.3f}" for value in values} for key, values in NONSENSE.items()}
 _NONSENSE["utilization"] |= {"255", str(2**32 - 1)}  # as the driver's sample buffer holds them
 
@@ -36,18 +38,21 @@ class Ledger:
         """The true values given, by GPU and key."""
         self.spans = defaultdict(list)
         """For each, the time since the call before. Its reading may stand for that long and no longer."""
-        first_s, called_s, since_s = {}, {}, {}
+        first_s, called_s, since_s, calling, has_only_the_old_call = {}, {}, {}, {}, False
         for pid, at, gpu, kind, name, *rest in lines:
             at_s, gpu = float(at), int(gpu)
             first_s.setdefault(pid, at_s)
             if kind == "call":
                 since_s[pid] = called_s.get((pid, gpu, name), first_s[pid])
-                called_s[pid, gpu, name] = at_s
+                called_s[pid, gpu, name], calling[pid] = at_s, name
             elif kind == "fault":
                 self.hits[f"driver: {name}"] += 1
+                if (calling[pid], name) == ("nvmlDeviceGetMemoryInfo_v2", "error") and rest[0] in _NEVER_OFFERED:
+                    has_only_the_old_call = True
             elif rest[0] in _NONSENSE.get(name, ()):
                 self.hits["nonsense value"] += 1
             else:
+                name = "used_mib" if name == "used_and_reserved_mib" and has_only_the_old_call else name
                 given = self.values[gpu, name]
                 self.hits["counter reset"] += name in (*_COUNTERS, "energy_j") and float(rest[0]) < (given or [0])[-1]
                 given.append(float(rest[0]))
@@ -132,5 +137,7 @@ def _made_up_totals(device, ledger, document):
         "reserved_mib": device.memory_reserved_mib,
         "default_power_limit_w": device.condition.default_power_limit_w,
         "pcie_replays": device.condition.pcie_replays,
+        "pcie_width": device.condition.pcie_width,
+        "remapped_rows": device.condition.remapped_rows,
     }
     yield from (f"{key} is {fact}" for key, fact in facts.items() if fact is not None and fact not in given(key))

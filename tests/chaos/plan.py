@@ -37,6 +37,8 @@ NONSENSE = {
     "ecc_corrected": [-1],
     "ecc_uncorrected": [-1],
     "pcie_replays": [-1],
+    "pcie_width": [-1],
+    "remapped_rows": [-1],
     "reasons": [-1],
 }
 RESET = {"energy_j": "ramp 0 60", "ecc_corrected": 0, "ecc_uncorrected": 0, "pcie_replays": 0}

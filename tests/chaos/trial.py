@@ -19,7 +19,7 @@ from tests.support import driver
 ROOT = Path(__file__).parents[2]
 # Three files may each wait 15 s for storage that is stuck.
 DEADLINE_S = 60
-_ORPHAN_S = 5
+ORPHAN_S = 5
 FLOW = """
 import os
 from metaflow import FlowSpec, step
@@ -198,9 +198,9 @@ class Trial:
         self.process = subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True)
         self.outcome.hits.update([f"host: {self.plan.host}", f"launched {launch}"])
 
-    def _wait(self, what, condition, deadline_s=DEADLINE_S):
+    def _wait(self, what, condition, deadline_s=None):
         """Returns False if the host ends first."""
-        began_s = time.monotonic()
+        began_s, deadline_s = time.monotonic(), deadline_s or DEADLINE_S
         while not condition():
             if self.process.poll() is not None:
                 return False
@@ -229,7 +229,7 @@ class Trial:
     def _look_for_leftovers(self):
         own, began_s = self._read("lingering").split(), time.monotonic()
         while left := [name for pid, name in self._processes().items() if str(pid) not in own]:
-            if time.monotonic() - began_s > _ORPHAN_S:
+            if time.monotonic() - began_s > ORPHAN_S:
                 break
             time.sleep(0.1)
         after_the_block = [f"child {pid}, after the block" for pid in self._read("children").split() if pid not in own]

@@ -242,6 +242,7 @@ int nvmlDeviceGetMemoryInfo(Subject *device, u64 *out) {
   Memory all = {0};
   int code = memory(device, &all);
   out[0] = all.total, out[1] = all.free, out[2] = all.used + all.reserved; /* v1 counts the reserve as used */
+  NOTE(device, "value used_and_reserved_mib %.3f", out[2] / MIB);
   return code;
 }
 

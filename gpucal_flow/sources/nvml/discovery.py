@@ -6,6 +6,7 @@ from typing import Any
 
 import pynvml
 
+from gpucal_flow.record.metrics import GPU_METRICS
 from gpucal_flow.record.model import Device, Event, device_label
 from gpucal_flow.sources import visibility
 from gpucal_flow.sources.base import Surroundings, Unreadable
@@ -23,6 +24,8 @@ class Found:
     card: Any
     """The whole card's handle: power, temperature and clocks belong to it, not to a MIG slice."""
     gpu_instance: int | None = None
+    separates_reserve: bool = True
+    """False for a driver that has only the old memory call, which counts its own reserve as used."""
     absent_links: set[int] = field(default_factory=set)
     """NVLinks that it turned out not to have, which are not asked about again."""
 
@@ -112,9 +115,11 @@ class _Search:
 
     def _described(self, found: Found, assigned: bool) -> Found:
         calls = Calls(self._around.guard, found.device.label)
-        memory = calls.attempt("memory", lambda: pynvml.nvmlDeviceGetMemoryInfo(found.handle, pynvml.nvmlMemory_v2))
-        reserved_mib = None if memory is None else round(memory.reserved / MIB)
-        if memory is None:
+        try:
+            memory = calls.make("memory", lambda: pynvml.nvmlDeviceGetMemoryInfo(found.handle, pynvml.nvmlMemory_v2))
+            reserved_mib = _plausible_mib(memory.reserved)
+        except Unreadable as error:  # a passing fault must not change what "used" means for the rest of the run
+            found, reserved_mib = replace(found, separates_reserve=error.problem != "unsupported"), None
             memory = calls.attempt("memory (old)", lambda: pynvml.nvmlDeviceGetMemoryInfo(found.handle))
         capability = calls.attempt("capability", lambda: pynvml.nvmlDeviceGetCudaComputeCapability(found.card))
         device = replace(
@@ -122,7 +127,7 @@ class _Search:
             name=self._name(found),
             pci_bus_id=calls.attempt("PCI address", lambda: text(pynvml.nvmlDeviceGetPciInfo(found.card).busId)),
             compute_capability=capability and "{}.{}".format(*capability),
-            memory_total_mib=None if memory is None else round(memory.total / MIB) or None,
+            memory_total_mib=None if memory is None else _plausible_mib(memory.total) or None,
             memory_reserved_mib=reserved_mib,
             assigned=assigned,
         )
@@ -136,3 +141,7 @@ class _Search:
         known = key in self._around.known
         detail = error.reason if known else f"{label}: {error.reason}"
         self._result.events.append(Event(self._around.clock(), kind, detail, key if known else None))
+
+
+def _plausible_mib(size_bytes: int) -> int | None:
+    return round(size_bytes / MIB) if size_bytes / MIB <= GPU_METRICS["memory_used_mib"].highest else None

@@ -25,6 +25,7 @@ _RECOVERY_ACTIONS = {
 _FABRIC_STATES = {1: "not started", 2: "starting", 3: "ready"}
 _MAX_OPERATING_THRESHOLD, _SLOWDOWN_THRESHOLD = 3, 1
 _VGPU_GUEST = 2
+_NOT_AVAILABLE = 0xFFFFFFFF  # what a call that does not fail leaves in a field that it cannot fill
 # No card's limit is this low.
 _LOWEST_REAL_LIMIT_C = 65
 
@@ -42,7 +43,8 @@ class _OldFabricInfo(ctypes.Structure):
 
 def inspect_gpu(gpu: Found, calls: Calls, processes: list[Process] | None) -> GpuCondition:
     def ask(call: str, function: str, *arguments: Any) -> Any:
-        return calls.attempt(call, lambda: getattr(pynvml, f"nvmlDevice{function}")(gpu.card, *arguments))
+        answer = calls.attempt(call, lambda: getattr(pynvml, f"nvmlDevice{function}")(gpu.card, *arguments))
+        return None if _NOT_AVAILABLE in (answer if isinstance(answer, tuple) else (answer,)) else answer
 
     rows = ask("remapped rows", "GetRemappedRows")
     pages = [None] if rows else [ask("retired pages", "GetRetiredPages", cause) for cause in (0, 1)]

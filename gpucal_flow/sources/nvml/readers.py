@@ -61,7 +61,7 @@ def polls_for(gpu: Found, around: Surroundings, ownership: Ownership) -> list[Po
         one("utilisation samples", "utilization_pct", _UtilizationBuffer(gpu).read),
         Poll("utilisation", ("utilization_pct", "memory_activity_pct"), rates),
         one("memory", "memory_used_mib", lambda: nv.nvmlDeviceGetMemoryInfo(own, nv.nvmlMemory_v2).used / MIB)
-        if gpu.device.memory_reserved_mib is not None or gpu.device.memory_total_mib is None
+        if gpu.separates_reserve
         else one("memory (old)", "memory_used_mib", lambda: nv.nvmlDeviceGetMemoryInfo(own).used / MIB),
         one("power", "power_w", lambda: nv.nvmlDeviceGetPowerUsage(card) / 1000),
         one("temperature", "temperature_c", lambda: nv.nvmlDeviceGetTemperatureV(card, 0)),

@@ -78,8 +78,7 @@ class NvmlSource:
             yield read_topology([gpu.found for gpu in self._gpus], self._around.guard)
 
     def _memory_notes(self) -> list[str]:
-        devices = (gpu.found.device for gpu in self._gpus)
-        if any(device.memory_total_mib and device.memory_reserved_mib is None for device in devices):
+        if any(gpu.found.device.memory_total_mib and not gpu.found.separates_reserve for gpu in self._gpus):
             return ["This driver does not separate its own reserve, so memory used includes it."]
         return []
 
