@@ -77,6 +77,10 @@ class Bench:
         for name, cpu in total.items():
             print(f"{name:<22}{cpu:>8.3f}{pct(name, 'step_s'):>9.3f}{cpu / total['nvitop']:>10.2f}{memory[name]:>6.0f}")
         ours = [name for name in total if name.startswith("gpucal")]
+        for name in ours:
+            before, after = found[name]["before"], found[name]["after"]
+            threads = [f"{key} {100 * (after[key] - before[key]) / seconds:.3f}" for key in after if "gpucal" in key]
+            print(f"  {name}, by thread: {', '.join(threads)}")
         self.hold("our most CPU, x nvitop", max(total[name] for name in ours) / total["nvitop"], 1)
         self.hold("our most CPU in the step, %", max(pct(name, "step_s") for name in ours), 0.15)
         self.hold("our most memory, MB", max(memory[name] for name in ours), 60)

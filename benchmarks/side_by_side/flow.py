@@ -8,6 +8,7 @@ import json
 import os
 import resource
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def usage():
                 threads = Path(f"/proc/{pid}").glob("task/*/schedstat")
                 children_s += sum(int(path.read_text().split()[0]) for path in threads) / 1e9
                 pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return {"step_s": time.process_time(), "children_s": children_s, "mb": pages * os.sysconf("SC_PAGE_SIZE") / 1e6}
+    threads_s = {one.name: time.clock_gettime(time.pthread_getcpuclockid(one.ident)) for one in threading.enumerate()}
+    mb = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return {"step_s": time.process_time(), "children_s": children_s, "mb": mb, **threads_s}
 
 
 def cost():

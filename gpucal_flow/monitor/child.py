@@ -44,7 +44,7 @@ def binding_path() -> Path | None:
 
 
 class Child:
-    """Starts a sampler. `deliver` gets its lines as they come, and then None."""
+    """Starts a sampler. `deliver` gets its whole lines, several at a time, and then None."""
 
     def __init__(self, orders: Orders, deliver: Callable[["Child", bytes | None], None]) -> None:
         self.started_s = self.heard_s = time.monotonic()
@@ -112,9 +112,9 @@ class Child:
         with contextlib.suppress(OSError), self._process.stdout as output:
             while chunk := output.read(_PIPE_BYTES):
                 self.heard_s = time.monotonic()
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    self._deliver(self, line)
+                lines, _, rest = (rest + chunk).rpartition(b"\n")
+                if lines:
+                    self._deliver(self, lines)
                 if len(chunk) < _PIPE_BYTES // 2:
                     self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s)
                     self._hurry.wait(self.nap_s)

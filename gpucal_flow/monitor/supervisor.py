@@ -120,18 +120,18 @@ class Monitor:
                 self._samples.close()
 
     def _receive(self, timeout_s: float) -> bool:
-        """Fold one line, if one comes. Returns False when the sampler's output has ended."""
+        """Fold the next lines, if any come. Returns False when the sampler's output has ended."""
         try:
-            child, line = self._inbox.get(timeout=max(timeout_s, 0))
+            child, lines = self._inbox.get(timeout=max(timeout_s, 0))
         except queue.Empty:
             return True
-        if child is None and line and self._child:
-            self._child.tell(line)
+        if child is None and lines and self._child:
+            self._child.tell(lines)
         if child is None or child is not self._child:
             return True
-        if line is None:
+        if lines is None:
             return False
-        messages = list(unpack(line))
+        messages = list(unpack(lines))
         with self._changed:
             for message in messages:
                 if isinstance(message, CallTimes):
@@ -175,7 +175,7 @@ class Monitor:
         known = {uuid: device.label for uuid, device in self._recorder.devices.items()}
         orders = replace(self._orders, known=known, set_aside=self._strikes.set_aside)
         try:
-            self._child = Child(orders, lambda child, line: self._inbox.put((child, line)))
+            self._child = Child(orders, lambda child, lines: self._inbox.put((child, lines)))
         except Exception as error:  # noqa: BLE001
             self._note_outage("sampler-exit", f"the sampler could not start ({describe(error)})", None)
 

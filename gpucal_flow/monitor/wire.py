@@ -1,5 +1,6 @@
 """What passes between the monitor and the sampler: one JSON line each way per message."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -55,8 +56,8 @@ def pack(messages: Iterable[Message | CallTimes]) -> bytes:
     return json.dumps(items, separators=(",", ":")).encode() + b"\n"
 
 
-def unpack(line: bytes) -> Iterator[Message | CallTimes]:
-    for item in json.loads(line):
+def unpack(lines: bytes) -> Iterator[Message | CallTimes]:
+    for item in itertools.chain.from_iterable(json.loads(b"[%b]" % b",".join(lines.splitlines()))):
         if isinstance(item, list):
             yield Reading(*item)
         else:

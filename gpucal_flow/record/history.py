@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from gpucal_flow.record.series import MAX_BUCKETS, Series, Summary, merge_width, rounded
 
-_SUMMARY_DIGITS = 3
+_THOUSANDTHS = 1000.0  # a summary's precision; `round` would be a tenth of a refresh
 _INF = math.inf
 _Column = list[float | None]
 
@@ -28,13 +28,15 @@ class History:
         self._digits = digits
         self._scale = 10**digits
         self._low, self._high, self._sum, self._weight = (array("d") for _ in range(4))
-        self._levels: dict[int, list[float]] = {}
+        self._levels: dict[int, list[float]] = {}  # a real reading of each level, and the time spent there
+        self._in_order: list[list[float]] = []
+        self._latest_level = [0.0, 0.0]
         self._previous_s = -_INF
         self._count = 0
         self._lowest, self._highest, self._total, self._covered_s = _INF, -_INF, 0.0, 0.0
         # The finished points of the last live snapshot, and their step.
         self._drawn: tuple[float, list[_Column]] = (0.0, [])
-        self.last = 0.0
+        self.last = math.nan
 
     def add(self, t_s: float, value: float, low: float, high: float) -> None:
         """Add a reading. `low` and `high` are its range, if the driver sampled between our polls."""
@@ -44,38 +46,30 @@ class History:
             weight_s = min(self._period_s, t_s)
         if weight_s < 1e-6:
             weight_s = 1e-6
-        while (index := int(t_s / self._step_s)) >= MAX_BUCKETS:
-            self._halve()
-
-        total, size = value * weight_s, len(self._low)
-        if index < size:
-            if low < self._low[index]:
-                self._low[index] = low
-            if high > self._high[index]:
-                self._high[index] = high
-            self._sum[index] += total
-            self._weight[index] += weight_s
-            if index < size - 1:  # out of order
-                self._drawn = (0.0, [])
-        elif index == size:
+        total, ahead = value * weight_s, t_s / self._step_s - len(self._low)
+        if -1.0 <= ahead < 0.0 and self._count:  # in the last bucket, as nearly all readings of a long run are
+            if low < self._low[-1]:
+                self._low[-1] = low
+            if high > self._high[-1]:
+                self._high[-1] = high
+            self._sum[-1] += total
+            self._weight[-1] += weight_s
+        elif 0.0 <= ahead < 1.0 and len(self._low) < MAX_BUCKETS:
             self._append(low, high, total, weight_s)
         else:
-            filled = index - size + 1 if unbroken else 1
-            for _ in range(index - size + 1 - filled):
-                self._append(_INF, -_INF, 0.0, 0.0)
-            for _ in range(filled):
-                self._append(low, high, total / filled, weight_s / filled)
+            self._place(t_s, low, high, total, weight_s, unbroken)
 
         if low < self._lowest:
             self._lowest = low
         if high > self._highest:
             self._highest = high
+        if value != self.last:
+            self._latest_level, self.last = self._level_of(value), value
+        self._latest_level[1] += weight_s
         self._total += total
         self._covered_s += weight_s
-        self._weigh(value, weight_s)
         self._previous_s = t_s
         self._count += 1
-        self.last = value
 
     def extend(self, times_s: Sequence[float], values: Sequence[float]) -> None:
         """As `add` for each, but a bucket at a time: a day's log has millions of readings."""
@@ -93,7 +87,8 @@ class History:
                 self._weight[-1] += weight_s
                 self._total, self._covered_s = self._total + total, self._covered_s + weight_s
                 for value, span_s in zip(run, spans_s, strict=True):
-                    self._weigh(value, span_s)
+                    self._latest_level = self._level_of(value)
+                    self._latest_level[1] += span_s
                 self._previous_s, self._count, self.last = times[-1], self._count + len(run), run[-1]
             else:
                 for t_s, value in zip(times, run, strict=True):
@@ -105,10 +100,12 @@ class History:
         self._previous_s = -_INF
 
     def summary(self) -> Summary:
+        if len(self._in_order) != len(self._levels):
+            self._in_order = sorted(self._levels.values())
         covered_s = self._covered_s
-        p50, p95 = _percentiles(self._levels, 0.50 * covered_s, 0.95 * covered_s)
+        p50, p95 = _percentiles(self._in_order, 0.50 * covered_s, 0.95 * covered_s)
         figures = (self._lowest, self._total / covered_s, p50, p95, self._highest, self.last, covered_s)
-        return Summary(self._count, *[round(float(figure), _SUMMARY_DIGITS) for figure in figures])
+        return Summary(self._count, *[(figure * _THOUSANDTHS + 0.5) // 1 / _THOUSANDTHS for figure in figures])
 
     def series(self, duration_s: float, points: int = MAX_BUCKETS) -> Series:
         """At most `points` buckets. Series of one run share a step, because `duration_s` decides it."""
@@ -125,15 +122,28 @@ class History:
             self._drawn = (step_s, [column[:-1] for column in columns])
         return Series(step_s, *columns)
 
-    def _weigh(self, value: float, weight_s: float) -> None:
+    def _level_of(self, value: float) -> list[float]:
         # Seven significant bits keep the table of levels small whatever the values are.
         level = int(value * self._scale)
-        if (spare := level.bit_length() - 7) > 0:
+        if level > 127:
+            spare = level.bit_length() - 7
             level = level >> spare << spare
-        if entry := self._levels.get(level):
-            entry[1] += weight_s
+        return self._levels.get(level) or self._levels.setdefault(level, [value, 0.0])
+
+    def _place(self, t_s: float, low: float, high: float, total: float, weight_s: float, unbroken: bool) -> None:
+        while (index := int(t_s / self._step_s)) >= MAX_BUCKETS:
+            self._halve()
+        if (missing := index - len(self._low) + 1) > 0:
+            filled = missing if unbroken else 1
+            for _ in range(missing - filled):
+                self._append(_INF, -_INF, 0.0, 0.0)
+            for _ in range(filled):
+                self._append(low, high, total / filled, weight_s / filled)
         else:
-            self._levels[level] = [value, weight_s]
+            self._low[index], self._high[index] = min(self._low[index], low), max(self._high[index], high)
+            self._sum[index] += total
+            self._weight[index] += weight_s
+            self._drawn = (0.0, [])
 
     def _append(self, low: float, high: float, total: float, weight: float) -> None:
         self._low.append(low)
@@ -164,7 +174,8 @@ def _pairs(values: Sequence[float], empty: float) -> Iterable[tuple[float, float
     return itertools.zip_longest(one_by_one, one_by_one, fillvalue=empty)
 
 
-def _percentiles(levels: dict[int, list[float]], *wanted_s: float) -> list[float]:
-    entries = [levels[level] for level in sorted(levels)]
-    up_to_s = list(itertools.accumulate(map(operator.itemgetter(1), entries)))
-    return [entries[min(bisect.bisect_left(up_to_s, one), len(entries) - 1)][0] for one in wanted_s]
+def _percentiles(levels: list[list[float]], *wanted_s: float) -> list[float]:
+    if len(levels) == 1:
+        return [levels[0][0]] * len(wanted_s)
+    up_to_s = list(itertools.accumulate(map(operator.itemgetter(1), levels)))
+    return [levels[min(bisect.bisect_left(up_to_s, one), len(levels) - 1)][0] for one in wanted_s]

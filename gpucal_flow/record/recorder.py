@@ -20,7 +20,7 @@ from gpucal_flow.record.series import MAX_BUCKETS
 from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
 
 _M = TypeVar("_M", bound=Measured)
-_HIGHEST = {key: metric.highest for key, metric in METRICS.items()}
+_HIGHEST = {key: float(metric.highest) for key, metric in METRICS.items()}
 _UNDER_LOAD_PCT = 50
 _MARKED_THROTTLES = (*HARDWARE_SLOWDOWNS, "software_thermal")
 
@@ -124,11 +124,11 @@ class _Ledger:
     def add(self, reading: Reading) -> None:
         t_s, histories, gaps = reading.t_s, self.histories, self._gaps
         for key, raw in reading.values.items():
-            if isinstance(raw, (float, int)):
-                value = low = high = raw
+            if type(raw) is float or isinstance(raw, (int, float)):
+                value = low = high = raw * 1.0  # Python is quickest when it compares like with like
             else:
                 value, low, high = raw
-            if not 0 <= low <= high <= _HIGHEST[key]:  # NaN fails this too
+            if not 0.0 <= low <= high <= _HIGHEST[key]:  # NaN fails this too
                 self._miss(reading, key, "the value was implausible")
                 continue
             if key in gaps:
@@ -142,7 +142,8 @@ class _Ledger:
                 histories[key] = History(self._interval_s, max(self._interval_s, metric.every_s), metric.digits)
                 histories[key].add(t_s, value, low, high)
         for key, reason in reading.gaps.items():
-            self._miss(reading, key, reason)
+            if gaps.get(key) != reason:
+                self._miss(reading, key, reason)
         is_silent = reading.values.keys() <= {"xid_events"}
         self._hold("silent", is_silent, t_s)
         self.is_seen |= is_silent

@@ -71,7 +71,9 @@ class ThrottleTally:
     def add(self, t_s: float, bits: int) -> list[str]:
         """Returns the reasons that have just begun."""
         span_s, self._previous_s = min(t_s - self._previous_s, 2 * self._period_s + 1.0), t_s
-        active = [reason for reason, bit in THROTTLE_REASONS.items() if bits & bit] if bits > 1 else []
+        if bits <= 1 and not self._streaks:  # 1 is only "idle"
+            return []
+        active = [reason for reason, bit in THROTTLE_REASONS.items() if bits & bit]
         earlier = {reason: self._streaks.get(reason, (t_s, 0)) for reason in active}
         self._streaks = {reason: (since_s, polls + 1) for reason, (since_s, polls) in earlier.items()}
         for reason, (since_s, polls) in self._streaks.items():
