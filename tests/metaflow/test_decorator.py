@@ -45,10 +45,17 @@ def test_a_step_gets_a_card_a_summary_and_the_outerbounds_artifacts(driver, tmp_
 
 def test_the_card_is_written_directly_and_starts_no_process(driver, tmp_path):
     """Pins the private names behind DirectCard: every interpreter that imports the flow is counted."""
-    before = "print(*sys.argv, file=open('launches', 'a'))"
+    before = """
+        print(*sys.argv, file=open('launches', 'a'))
+        from metaflow.plugins.cards.card_datastore import CardDatastore
+        CardDatastore.save_data = lambda *args, save=CardDatastore.save_data, **kwargs: (
+            print("serialised twice", file=open('launches', 'a')), save(*args, **kwargs)
+        )
+    """
     flow = Flow(tmp_path, one_step("@gpu_profile", "wait_for_card()", before))
     flow.run()
     assert "card create" not in (tmp_path / "launches").read_text()
+    assert "serialised twice" not in (tmp_path / "launches").read_text()
 
 
 def test_when_the_private_card_api_has_moved_the_public_refresh_is_used(driver, tmp_path):
