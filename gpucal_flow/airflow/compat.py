@@ -92,6 +92,8 @@ def task_states(context: Any, task_ids: list[str]) -> dict[str, str | None]:
 def gauge(name: str, value: float, tags: dict[str, str]) -> None:
     if TYPE_CHECKING or VERSION >= (3, 3):
         from airflow.sdk.observability import stats
+    elif VERSION >= (3, 2):
+        from airflow.sdk.observability.stats import Stats as stats
     else:
         from airflow.stats import Stats as stats
     stats.gauge(name, value, tags=tags)

@@ -64,9 +64,9 @@ class Meeting:
         keys = {rank: self._key(rank) for rank in range(self._launch.world_size)}
 
         def read() -> dict[int, Any]:
-            while not (is_whole := self._board.check(list(keys.values()))) and time.monotonic() < deadline_s:
+            while not (is_whole := self._has(list(keys.values()))) and time.monotonic() < deadline_s:
                 time.sleep(_POLL_S)
-            came = {rank: key for rank, key in keys.items() if is_whole or self._board.check([key])}
+            came = {rank: key for rank, key in keys.items() if is_whole or self._has([key])}
             return dict(zip(came, map(json.loads, self._board.multi_get(list(came.values()))), strict=True))
 
         return within(max(deadline_s - time.monotonic(), 0) + self._timeout_s, read)
@@ -91,8 +91,18 @@ class Meeting:
         with contextlib.suppress(RuntimeError, TimeoutError):
             within(_FAREWELL_S, wait)
 
+    def _has(self, keys: list[str]) -> bool:
+        """Without waiting. torch 2.1 has no `check`, so there each report's counter is asked."""
+        if hasattr(self._board, "check"):
+            return self._board.check(keys)
+        return all(self._board.add(f"{key}/posted", 0) for key in keys)
+
     def _post(self, key: str, message: object) -> None:
-        within(self._timeout_s, lambda: self._board.set(key, json.dumps(message)))
+        def post() -> None:
+            self._board.set(key, json.dumps(message))
+            self._board.add(f"{key}/posted", 1)
+
+        within(self._timeout_s, post)
 
     def _key(self, author: int | str) -> str:
         return f"{self._turn}/{author}"

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import types
 
 import pytest
 
@@ -83,6 +84,12 @@ def test_a_model_that_needs_its_values_is_refused_with_the_place():
 
     with pytest.raises(gc.GpucalError, match=r"forward pass: .* needs a tensor's values.*in forward, at .*:\d+"):
         gc.estimate(lambda: Choosy(4, 4), torch.zeros(2, 4))
+
+
+def test_a_torch_too_old_to_trace_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__version__="2.3.1+cu121"))
+    with pytest.raises(gc.GpucalError, match=r"needs torch 2\.4 or later, and this is 2\.3\.1"):
+        gc.estimate(dict, [1])
 
 
 def test_a_trace_that_hangs_is_ended_at_its_deadline():

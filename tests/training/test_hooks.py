@@ -58,13 +58,15 @@ def test_torch_is_left_as_it_was_found():
     assert parts() == before
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="an early compiler strips every optimizer of its hooks")
 @pytest.mark.parametrize("whole_step", [False, True], ids=["fullgraph model", "whole step"])
 @pytest.mark.parametrize("fallback", [False, True], ids=["private", "public"])
 def test_compiled_graphs_are_unchanged(whole_step, fallback, monkeypatch):
-    assert internals.hidden_from_compiler(plain := lambda: None, recursive=True) is plain
+    if torch.__version__ >= "2.13":  # an older one may have only the public way
+        assert internals.hidden_from_compiler(plain := lambda: None, recursive=True) is plain
     if fallback:
         torch.compiler.reset()  # the compiler takes its own copy of the name
-        monkeypatch.delattr(torch._C._dynamo.eval_frame, "_FrameAction")
+        monkeypatch.delattr(torch._C._dynamo.eval_frame, "_FrameAction", raising=False)
 
     def graphs():
         torch.compiler.reset()
@@ -119,7 +121,7 @@ def test_a_class_that_has_gone_is_a_gap(monkeypatch):
 
 def test_an_optimizer_that_raises_does_not_end_the_counting():
     model = small()
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def work():
         loop(model, 3, optimizer)
@@ -133,7 +135,7 @@ def test_an_optimizer_that_raises_does_not_end_the_counting():
 def test_two_optimizers_make_one_step():
     def work():
         model = small()
-        optimizers = [torch.optim.SGD(layer.parameters()) for layer in (model[0], model[2])]
+        optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in (model[0], model[2])]
         for _ in range(9):
             model(torch.ones(4)).sum().backward()
             for optimizer in optimizers:

@@ -1,5 +1,6 @@
 """An estimate by tracing, from the caller's side. The work is done in a process that can be ended."""
 
+import contextlib
 import io
 import json
 import os
@@ -96,6 +97,7 @@ def _orders(build: Callable[..., Any], example_input: object, given: Mapping[str
 def _run(orders: Orders, timeout_s: float) -> dict[str, Any]:
     if "torch" not in sys.modules and find_spec("torch") is None:
         raise MissingExtraError("a trace needs torch: pip install 'gpucal-flow[torch]'")
+    _require_a_recent_torch()
     search_path = [*map(str, sys.path), str(Path(__file__).absolute().parents[3])]
     # It takes no GPU's memory, and the watch of a profiled step must not count its steps.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPUCAL_")}
@@ -122,6 +124,16 @@ def _run(orders: Orders, timeout_s: float) -> dict[str, Any]:
     if "error" in answer:
         raise GpucalError(answer["error"])
     return answer
+
+
+def _require_a_recent_torch() -> None:
+    """An older one has no fused AdamW for a CPU's tensors."""
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        version = getattr(sys.modules.get("torch"), "__version__", None) or metadata.version("torch")
+        if version.startswith(("1.", "2.0.", "2.1.", "2.2.", "2.3.")):
+            raise GpucalError(f"a trace needs torch 2.4 or later, and this is {version}; use gpucal calibrate")
 
 
 def _pickled(orders: Orders) -> bytes:
