@@ -106,6 +106,15 @@ def test_phases_are_sized_for_the_heaviest():
     assert estimate(method=["grpo", "lora"], **options).allocated_gib == both.allocated_gib > alone["lora"]
 
 
+def test_a_qlora_phase_does_not_quantise_a_lora_or_full_one():
+    alone = {method: estimate(method=method).allocated_gib for method in ("full", "lora", "qlora")}
+    assert estimate(method="full,lora,qlora").phases == alone
+
+
+def test_sharding_over_one_gpu_is_pointed_out():
+    assert any("give --gpus" in note for note in estimate(sharding="fsdp").notes)
+
+
 def test_grpo_needs_a_frozen_copy_only_without_adapters():
     assert estimate(method="grpo").parts["reference_model"] == pytest.approx(2 * PARAMETERS / GIB)
     assert estimate(method="grpo", lora_rank=8).parts["reference_model"] == 0
@@ -188,7 +197,8 @@ def test_other_peoples_spellings(option, theirs, ours):
     [
         ({"precision": "bf61"}, "unknown precision 'bf61'; did you mean bf16"),
         ({"precision": ""}, "unknown precision ''"),
-        ({"gpu": "l40x"}, "unknown GPU 'L40X'; did you mean L40"),
+        ({"gpu": "l40x"}, "unknown GPU 'l40x'; did you mean L40"),
+        ({"gpu": "H1000"}, "did you mean H100"),
         ({"batchsize": 4}, "unknown option 'batchsize'; did you mean batch"),
         ({"batch": -1}, "batch must be a whole number from 1"),
         ({"seq": 0}, "seq must be a whole number from 1"),

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpucal_flow.record.arguments import require_known
 from gpucal_flow.record.gpu_specs import GPUS, GpuSpec, gpus_named
 from gpucal_flow.sizing import headroom
 from gpucal_flow.sizing.memory.architecture import Architecture
 from gpucal_flow.sizing.memory.formula import peak
 from gpucal_flow.sizing.memory.job import MOST_BATCH, Job, Plan, plan
+from gpucal_flow.sizing.offers import unknown_gpu
 
 Change = dict[str, Any]
 
@@ -39,7 +39,7 @@ def specs_named(name: str | None) -> list[GpuSpec]:
     if name is None:
         return sorted((spec for spec in GPUS if spec.name in _COMMON), key=lambda spec: spec.memory_mib)
     if not (specs := gpus_named(str(name))):
-        require_known("GPU", [str(name).upper()], [spec.name for spec in GPUS])
+        raise unknown_gpu(str(name))
     return specs
 
 

@@ -98,6 +98,8 @@ def _notes(model: Architecture, job: Job) -> Iterator[str]:
     state = State(model, job)
     if job.gpus > 1 and job.sharding == "none":
         yield "Without sharding, each GPU holds the whole model and its own batch."
+    if job.gpus == 1 and job.sharding != "none":
+        yield f"On one GPU, {job.sharding} has nothing to shard over: give --gpus."
     if job.method == "inference":
         yield "Servers such as vLLM take the whole card, and fill what is left with more cache."
         return

@@ -97,6 +97,8 @@ def plan(model: Architecture, given: Mapping[str, Any]) -> Plan:
     values = {name: getattr(Job, name) for name in OPTIONS} | _implied(model, given) | dict(given)
     wants_adapters = values["quantization"] != "none" or any(name in given for name in _OF_ADAPTERS)
     phases = [_phase(method, values, wants_adapters) for method in values["method"]]
+    if "quantization" not in given and not model.quantization:  # what qlora implies is not for lora and full beside it
+        phases = [replace(job, quantization="none") if job.method in ("full", "lora") else job for job in phases]
     for job in phases:
         _require_possible(model, job)
     used = [name for name in OPTIONS if any(_applies(name, job) for job in phases)]
