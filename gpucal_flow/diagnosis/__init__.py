@@ -12,6 +12,7 @@ RULES: tuple[Rule, ...] = (
     pauses.hang,
     pauses.periodic_stalls,
     pauses.idle_start,
+    pauses.idle_middle,
     pauses.idle_tail,
     saturation.cpu_throttled,
     saturation.sms_idle,

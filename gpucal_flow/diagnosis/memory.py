@@ -9,6 +9,7 @@ from gpucal_flow.record.findings import Finding
 from gpucal_flow.record.model import Measured, Recording
 from gpucal_flow.record.ownership import owned_devices, task_devices
 from gpucal_flow.record.wording import counted, duration, gib
+from gpucal_flow.sizing.usage import imports_a_preallocator
 
 # A polled peak is a lower bound, and one longer batch can take the rest.
 _NEAR_LIMIT = 0.95
@@ -19,6 +20,7 @@ _PARTS, _LEAK_SHARE = 5, 0.05
 _LEAST_LEAK_S = 300.0
 # The share of the allocator's memory that tensors never used; less is enough once it has had to retry.
 _SPLINTERS, _FEW_SPLINTERS, _SPLINTERS_MIB = 0.3, 0.1, 1024
+_A_GPU = "a GPU"
 
 
 def memory_near_limit(recording: Recording) -> Iterator[Finding]:
@@ -41,12 +43,16 @@ def memory_near_limit(recording: Recording) -> Iterator[Finding]:
         is_ours = device in owned_devices(recording) or recording.context.requested_gpus or used.min < 0.9 * used.max
         if not is_ours:
             message += " It was as full when this task began, and nothing shows that the task used it."
+        is_by_design = not shared and recording.state != "failed" and imports_a_preallocator(recording, device)
+        if is_by_design:
+            message += " The work imported JAX, TensorFlow or vLLM, which take the card at the start."
+        is_a_risk = is_ours and not is_by_design
         yield Finding(
             "memory-near-limit",
-            "warn" if is_ours else "info",
+            "warn" if is_a_risk else "info",
             f"{device.label} nearly ran out of memory",
             message,
-            action if is_ours else None,
+            action if is_a_risk else None,
             "environment" if shared or not is_ours else "code",
             device.uuid,
             {"peak_mib": used.max, "usable_mib": usable_mib},
@@ -64,12 +70,12 @@ def memory_leak(recording: Recording) -> Iterator[Finding]:
     is_long = end_s - start_s >= _LEAST_LEAK_S
     suspects = []
     if training and any(rank.allocated_mib for rank in training.ranks):
-        suspects = [(recording.label_of(r.gpu) or "GPU", r.gpu, r.allocated_mib, capacity_mib) for r in training.ranks]
+        suspects = [(recording.label_of(r.gpu) or _A_GPU, r.gpu, r.allocated_mib, capacity_mib) for r in training.ranks]
     elif is_long:
         levels = ((d, _between(d, "memory_used_mib", start_s, end_s)) for d in evidence.working_devices(recording))
         suspects = [(device.label, device.uuid, mib, device.memory_usable_mib) for device, mib in levels]
     if training and is_long:  # before the steps begin, a growing process is only loading its data
-        suspects.append(("Host", host.name, _between(host, "memory_mib", start_s, end_s), host.memory_limit_mib))
+        suspects.append(("the host", host.name, _between(host, "memory_mib", start_s, end_s), host.memory_limit_mib))
     for label, subject, levels_mib, limit_mib in suspects:
         if not limit_mib or (grown_mib := _steady_growth(levels_mib)) < _LEAK_SHARE * limit_mib:
             continue
@@ -77,12 +83,12 @@ def memory_leak(recording: Recording) -> Iterator[Finding]:
         yield Finding(
             "memory-leak",
             "warn",
-            f"{label} memory kept growing",
+            f"Memory kept growing on {label}",
             f"It grew steadily by {gib(grown_mib)} GiB in {duration(end_s - start_s)}. "
             f"At that rate it is full {duration(full_in_s)} later.",
             "Look for what each step adds to a list or a total. Keep loss.item(), not the tensor and its graph.",
             "code",
-            subject if label != "GPU" else None,
+            subject if label != _A_GPU else None,
             {"grown_mib": round(grown_mib), "full_in_s": round(full_in_s)},
             topic="usage",
         )

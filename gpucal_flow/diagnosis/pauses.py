@@ -39,6 +39,15 @@ def idle_tail(recording: Recording) -> Iterator[Finding]:
         yield _edge("idle-tail", title, action, idle[-1], recording)
 
 
+def idle_middle(recording: Recording) -> Iterator[Finding]:
+    """One long wait. Several evenly spaced ones are periodic stalls."""
+    longest = max(_inner_idle_spells(recording), key=lambda spell: spell.length_s, default=None)
+    if longest and _is_long(longest, recording) and not any(periodic_stalls(recording)):
+        title = f"No GPU work was done for {duration(longest.length_s)}, from {duration(longest.start_s)} in"
+        action = "See in the log what ran then. Move it to a step without a GPU, or overlap it with the GPU's work."
+        yield _edge("idle-middle", title, action, longest, recording)
+
+
 def periodic_stalls(recording: Recording) -> Iterator[Finding]:
     training = evidence.timed_training(recording)
     stalls = [rank.stalls for rank in training.ranks if rank.stalls] if training else []
@@ -69,6 +78,13 @@ def _idle_spells(recording: Recording) -> list[Spell]:
     """None for GPUs that were idle all along: that is another rule's."""
     devices = evidence.working_devices(recording)
     return evidence.spells(devices, "utilization_pct", lambda pct: pct < IDLE_PCT, recording.duration_s)
+
+
+def _inner_idle_spells(recording: Recording) -> list[Spell]:
+    idle = _idle_spells(recording)
+    if idle and idle[0].start_s < _slack_s(recording):
+        del idle[0]
+    return [spell for spell in idle if not _lasts_to_the_end(spell, recording)]
 
 
 def _slack_s(recording: Recording) -> float:
@@ -105,7 +121,10 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
     if (stalls.every_steps or 0) < 2 or stalls.lost_s < _LEAST_STALLED_S or share < _STALL_SHARE:
         return
     set_up = training.set_up
-    action = "If that is a checkpoint or logging, do it less often or in the background."
+    action = (
+        "If that is a checkpoint or logging, do it less often or in the background. "
+        'If it is work, such as generation, wrap it in gc.phase("name").'
+    )
     if stalls.phase == "data":
         if (stalls.every_steps or 0) <= 2 * (set_up.loader_workers or 0):  # each round of workers: input-bound
             return
@@ -115,6 +134,7 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
     # An evaluation, a region that the user named, or a GPU that stays busy throughout: that is work.
     is_work = stalls.phase not in PHASES or _stayed_busy(recording, share)
     where = f"the {stalls.phase} phase" if stalls.phase in PHASES else stalls.phase
+    where = "the code between steps" if stalls.phase == "other" else where
     yield _stalls(
         "info" if is_work else "warn",
         f"Training paused every {stalls.every_steps:,} steps, for {share:.0%} of its time",
@@ -132,7 +152,7 @@ def _stayed_busy(recording: Recording, paused_share: float) -> bool:
 
 
 def _stalled_gpus(recording: Recording) -> Iterator[Finding]:
-    inner = [s for s in _idle_spells(recording) if s.start_s > 0 and not _lasts_to_the_end(s, recording)]
+    inner = _inner_idle_spells(recording)
     if len(inner) < _LEAST_STALLS or recording.duration_s < SETTLED_S:
         return
     periods_s = [b.start_s - a.start_s for a, b in itertools.pairwise(inner)]

@@ -30,7 +30,7 @@ def build_report(recording: Recording, findings: Sequence[Finding]) -> Report:
         status=status,
         headline=_headline(recording, findings, notes[0])
         if notes and status != "pass"
-        else _all_clear(recording, status),
+        else _all_clear(recording, findings, status),
         tiles=tiles.choose(recording, findings),
         notes=notes,
         gpu_labels=[device.label for device in recording.devices],
@@ -100,7 +100,7 @@ def _headline(recording: Recording, findings: Sequence[Finding], first: Note) ->
     return f"{first.title}."
 
 
-def _all_clear(recording: Recording, status: str) -> str:
+def _all_clear(recording: Recording, findings: Sequence[Finding], status: str) -> str:
     if status != "pass":
         return "Nothing was judged."
     devices = task_devices(recording)
@@ -111,4 +111,6 @@ def _all_clear(recording: Recording, status: str) -> str:
     if busy is None:
         return f"No problems found{so_far}."
     subject = "the GPU was" if len(devices) == 1 else "the GPUs were"
+    if any(finding.id == "gpu-underused" for finding in findings):
+        return f"No fault found{so_far}, but {subject} busy only {busy:.0f}% of the time."
     return f"No problems found{so_far}: {subject} busy {busy:.0f}% of the time."

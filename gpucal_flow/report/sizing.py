@@ -37,7 +37,8 @@ def next_time(recording: Recording, findings: Sequence[Finding]) -> tuple[str, S
         rows.append(["List price an hour", hourly(cheaper.now_usd_per_hour), _DASH, there])
     write = _LINES_TO_PASTE.get(recording.context.orchestrator or "")
     code = write(advice, recording) if write else None
-    return _sentence(advice), Section("Next time", ["Next time", "Requested", "Used", "Suggested"], rows, code)
+    sentence = _sentence(advice, has_request=bool(write or recording.context.requested_gpus))
+    return sentence, Section("Next time", ["Next time", "Requested", "Used", "Suggested"], rows, code)
 
 
 def _row(name: str, amount: Amount, unit: str) -> list[str]:
@@ -49,16 +50,18 @@ def _figure(number: float) -> str:
     return f"{number:,.1f}".removesuffix(".0")
 
 
-def _sentence(advice: Advice) -> str:
+def _sentence(advice: Advice, *, has_request: bool) -> str:
+    """A log, or a command outside an orchestrator, has no request that we know of."""
     changes = _changes(advice)
     if advice.doubt:
         why = DOUBTS[advice.doubt]
         if changes:
             return f"Ask for {_listed(changes)}, and for no less of anything else: {why}."
-        return f"Keep the request as it is: {why}."
+        return f"{'Keep the request as it is' if has_request else 'Ask for no less than it had'}: {why}."
     if not advice.gpus.suggested:
         return "This step never used a GPU: run it without one, or move the work onto it."
-    request = f"Ask for {_listed(changes)}" if changes else "The request matches what was used"
+    unchanged = "The request matches what was used" if has_request else "Ask for as many GPUs as it had"
+    request = f"Ask for {_listed(changes)}" if changes else unchanged
     return f"{request}; {_saving(advice.cheaper)}." if advice.cheaper else f"{request}."
 
 

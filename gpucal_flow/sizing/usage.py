@@ -89,6 +89,12 @@ def usage_of(recording: Recording, findings: Sequence[Finding]) -> Usage:
     )
 
 
+def imports_a_preallocator(recording: Recording, device: Device) -> bool:
+    if "vllm" in recording.software:  # it takes its share through torch's allocator
+        return True
+    return bool({"jax", "tensorflow"} & recording.software.keys()) and not _is_torchs(recording, device)
+
+
 def _working(recording: Recording) -> list[Device]:
     touched = [device for device in task_devices(recording) if not _is_untouched(device)]
     if held_devices(recording):
@@ -128,16 +134,18 @@ def _had_settled(device: Device) -> bool:
 
 
 def _is_preallocated(recording: Recording, device: Device) -> bool:
-    if "vllm" in recording.software:  # it takes its share through torch's allocator
-        return True
-    used, training = device.summary.get("memory_used_mib"), recording.training or Training()
-    if used and (training.peak_reserved_mib or 0) > used.max / 2:  # torch's, whatever else was imported beside it
-        return False
-    if "jax" in recording.software or "tensorflow" in recording.software:
+    if imports_a_preallocator(recording, device):
         return True
     # The framework may be in a child process, where we do not see it.
+    used = device.summary.get("memory_used_mib")
     is_large = used and device.memory_total_mib and used.max >= _PREALLOCATED_SHARE * device.memory_total_mib
-    return bool(used and is_large and used.p50 >= _LEVEL * used.max)
+    return bool(used and is_large and used.p50 >= _LEVEL * used.max and not _is_torchs(recording, device))
+
+
+def _is_torchs(recording: Recording, device: Device) -> bool:
+    """Its allocator accounts for most of the memory, whatever else was imported beside it."""
+    used, training = device.summary.get("memory_used_mib"), recording.training or Training()
+    return bool(used and (training.peak_reserved_mib or 0) > used.max / 2)
 
 
 def _is_untouched(device: Device) -> bool:

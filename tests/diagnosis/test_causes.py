@@ -94,6 +94,26 @@ def test_a_long_idle_start_and_tail():
     assert warned(run(None, 600, lambda t_s: t_s < 200, state="running")) == []
 
 
+def test_one_long_wait_in_the_middle():
+    (found,) = warned(run(None, 600, lambda t_s: 200 < t_s < 440))
+    assert (found.id, found.lost_gpu_s) == ("idle-middle", pytest.approx(4 * 240, rel=0.02))
+    assert warned(run(None, 600, lambda t_s: 200 < t_s < 280)) == []
+    assert ids(warned(run(None, 700, lambda t_s: 30 < t_s % 220 < 190 and t_s < 660))) == ["periodic-stalls"]
+
+
+def test_gpus_that_mostly_wait_are_not_said_to_have_no_problems():
+    report = report_of(judge(run(None, when=always, values={"utilization_pct": 32})))
+    assert report.headline == "No fault found, but the GPUs were busy only 32% of the time."
+
+
+def test_a_full_card_is_no_warning_for_a_framework_that_takes_it_all():
+    full = {"scenario": "memory-near-limit", "software": {"tensorflow": "2.19"}}
+    assert warned(run(**full)) == []
+    assert "memory-near-limit" in ids(warned(run(**full, state="failed")))
+    torch_beside_it = replace(loops.job(), peak_reserved_mib=70_000)
+    assert "memory-near-limit" in ids(warned(run(torch_beside_it, **full)))
+
+
 def test_periodic_stalls_from_the_steps_or_from_the_gpus_alone():
     checkpoints = loops.job(loops.rank(1000, lambda step: {"other": 5} if step % 100 == 99 else {}))
     pauses = {"when": lambda t_s: t_s % 15 > 10}
@@ -146,6 +166,7 @@ def test_memory_that_keeps_growing_is_a_leak_and_a_cache_that_fills_is_not():
     leak = run(None, 900, always, lambda t_s: {"memory_used_mib": 20_000 + 20 * t_s})
     cache = run(None, 900, always, lambda t_s: {"memory_used_mib": 20_000 + 60 * min(t_s, 400)})
     assert (set(ids(warned(leak))), warned(cache)) == ({"memory-leak"}, [])
+    assert report_of(judge(leak)).notes[0].title == "Memory kept growing on GPUs 0-3"
     by_allocator = replace(loops.rank(), allocated_mib=[9000 + 300 * i for i in range(30)])
     assert ids(warned(run(loops.job(by_allocator)))) == ["memory-leak"]
 

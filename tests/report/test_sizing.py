@@ -45,6 +45,13 @@ def test_memory_that_was_not_read_is_not_said_to_match():
     assert (sentence, section.code) == ("Keep the request as it is: the GPU's memory was not read.", UNCHANGED)
 
 
+def test_a_run_that_requested_nothing_is_not_told_about_its_request():
+    whole = recording_of(job((lambda t_s: 60 + t_s % 7,), context=Context()))
+    like_a_log = replace(whole, host=replace(whole.host, summary={}))
+    assert next_time(like_a_log, [])[0] == "Ask for as many GPUs as it had."
+    assert next_time(replace(like_a_log, state="failed"), [])[0].startswith("Ask for no less than it had: ")
+
+
 def test_airflow_gets_a_pod_override_that_kubernetes_accepts():
     pytest.importorskip("kubernetes")
     names = {}
