@@ -65,6 +65,7 @@ class FleetReport:
 
 def build_fleet_report(fleet: Fleet) -> FleetReport:
     shown = [finding for finding in ranked(fleet.findings) if finding.status != "pass"]
+    shown.sort(key=lambda finding: finding.status not in ("fail", "unknown"))  # first, all that leaves a node out
     of_node: dict[str | None, list[Finding]] = {}
     for finding in shown:
         of_node.setdefault(finding.subject, []).append(finding)

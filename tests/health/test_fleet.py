@@ -95,6 +95,7 @@ PORT = {"device": "mlx5_0", "port": 1, "state": "ACTIVE", "firmware": "28.39"}
         ({"host__condition__rdma_ports__1__firmware": "28.1"}, "nic-firmware", "28.1 and 28.39"),
         ({"host__condition__rdma_ports": [PORT, PORT | {"state": "DOWN"}]}, "port-count", "1"),
         ({"gpus": 1}, "gpu-count", "1"),
+        ({"criteria__level": "passive"}, "check-level", "passive"),
         ({"devices__1__condition__pcie_width": 8}, "pcie-width", "x16 and x8"),
         ({"devices__1__condition__pcie_generation": 3}, "pcie-generation", "3 and 5"),
         ({"devices__1__memory_total_mib": 81000}, "memory-size", "81000 MiB and 81559 MiB"),

@@ -32,6 +32,11 @@ def large():
     return build_fleet_report(rolled_up(nodes, expected=list(names.values())))
 
 
+def test_a_node_that_could_not_be_judged_comes_before_the_warnings():
+    fleet = rolled_up([node("a", findings=[trouble("warn")]), node("b", findings=[trouble("unknown")])])
+    assert [one.note.status for one in build_fleet_report(fleet).troubles] == ["unknown", "warn"]
+
+
 def test_a_thousand_nodes_come_to_a_few_lines_with_the_failures_first(large):
     lines = [line for _, line in fleet_lines(large) if not line.startswith("  ->")]
     assert lines[1:4] == [

@@ -9,6 +9,7 @@ from gpucal_flow.record.wording import counted
 _ALIGN = "Bring it into line with the others, unless the difference is meant."
 # trait: (its name, whose fault, what to do)
 TRAITS: dict[str, tuple[str, Blame, str]] = {
+    "check-level": ("level of the check", "environment", "Check it again at the others' level."),
     "driver": ("driver", "environment", _ALIGN),
     "cuda": ("CUDA version", "environment", _ALIGN),
     "rocm": ("ROCm version", "environment", _ALIGN),

@@ -131,6 +131,7 @@ def _traits(recording: Recording, devices: list[Device]) -> dict[str, str]:
         return _listed(form.format(value) for value in map(read, devices) if value)
 
     traits = {
+        "check-level": recording.criteria.level,
         "driver": recording.driver.version,
         "cuda": recording.driver.cuda_version,
         "rocm": software.get("rocm"),
