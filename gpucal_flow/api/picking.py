@@ -94,7 +94,10 @@ def pick(
     )
     if need.timing:
         steps = _positive_count("--total-steps", or_default("total_steps", total_steps, need.timing.steps), 10**12)
-        need = replace(need, timing=replace(need.timing, steps=steps))
+        is_whole_run = need.timing.is_whole_run or total_steps is not None
+        if not is_whole_run and (budget_usd is not None or deadline_hours is not None):
+            raise GpucalError("a budget or a deadline needs --total-steps: this profile is of only a part of the run")
+        need = replace(need, timing=replace(need.timing, steps=steps, is_whole_run=is_whole_run))
     else:
         timed = {"--total-steps": total_steps, "--budget-usd": budget_usd, "--deadline-hours": deadline_hours}
         _refuse_untimed({**timed, f"--rank {rank}": None if rank == "hour" else rank})

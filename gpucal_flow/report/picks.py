@@ -66,7 +66,8 @@ def scaling_note(choice: Choice) -> list[str]:
     order = ", so the order is by the hour" if choice.rank == "hour" else ""
     return [
         f"A run is {basis}. Times on other GPUs are scaled from datasheets, which is poor "
-        f"(a median error of {MEDIAN_ERROR_PCT}%){order}."
+        f"(a median error of {MEDIAN_ERROR_PCT}%){order}.",
+        *([] if timing.is_whole_run else ["Those are only the steps that were profiled: give --total-steps."]),
     ]
 
 

@@ -25,6 +25,8 @@ class Timing:
     pace: Pace
     step_s: float
     steps: int
+    is_whole_run: bool
+    """False if `steps` are only those done before a calibration stopped it, or before it failed."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def from_profile(recording: Recording, findings: Sequence[Finding], weaker: Need
     estimate = None if weaker and weaker.evidence == "given" else weaker
     training = recording.training or Training()
     kept = advice if usage.doubt else None
+    step_s, is_whole_run = training.mean_s, recording.state == "finished" and not recording.context.calibrated
     need = Need(
         required_gib=usage.safe_gib,
         evidence="measured",
@@ -72,7 +75,7 @@ def from_profile(recording: Recording, findings: Sequence[Finding], weaker: Need
         bf16=estimate.bf16 if estimate and not training.set_up.precision else usage.needs_bf16,
         cpus=(kept and kept.cpus.suggested) or (usage.cpu_cores and with_host_margin(usage.cpu_cores)),
         ram_gib=(kept and kept.ram_gib.suggested) or (usage.ram_gib and with_host_margin(usage.ram_gib)),
-        timing=Timing(usage.pace, training.mean_s, training.count) if usage.pace and training.mean_s else None,
+        timing=Timing(usage.pace, step_s, training.count, is_whole_run) if usage.pace and step_s else None,
         simulated=recording.simulated,
     )
     return _in_doubt(need, usage, usage.doubt, estimate) if usage.doubt else _overriding(need, estimate)

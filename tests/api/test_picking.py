@@ -206,3 +206,13 @@ def test_the_command_exits_with_1_when_nothing_fits_and_2_on_bad_input(gpucal):
     assert (nothing.returncode, "Relax --gpu" in nothing.stdout, "old)" in nothing.stdout) == (1, True, True)
     bad = gpucal("pick", "--vram-gib", -1, "--json")
     assert (bad.returncode, bad.stdout, bad.stderr.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize("changes", [{"context": Context(calibrated=True)}, {"state": "failed"}])
+def test_the_steps_of_part_of_a_run_are_not_held_against_a_budget(pick, changes):
+    part = job(training=trained(), **changes)
+    assert "only the steps that were profiled" in str(pick(part))
+    with pytest.raises(gc.GpucalError, match="needs --total-steps"):
+        pick(part, budget_usd=5)
+    assert "only the steps" not in str(pick(part, budget_usd=5, total_steps=1000))
+    assert pick(job(training=trained()), budget_usd=5).candidates
