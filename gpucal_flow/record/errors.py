@@ -46,7 +46,7 @@ def warn(message: str) -> None:
     """Write to the task's log. Not `warnings.warn`, which a user's filter can turn into an exception."""
     line, stream = f"gpucal: {printable(message)}\n", sys.stderr
     with contextlib.suppress(OSError, ValueError):
-        if stream is not None and stream is sys.__stderr__:
+        if stream is sys.__stderr__ and stream is not None:
             # Past its buffer: a line that could not be written would stay there, and make Python exit with 120.
             os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
         elif stream is not None:
