@@ -14,6 +14,7 @@ from gpucal_flow.training.lint.patch import Edit, edited, modernise_amp, set_arg
 
 FORMAT = "gpucal.lint"
 VERSION = 1
+_MOST_EDITS = 200  # for one piece of advice. Each costs a pass over its file.
 # By the advice's id, the setting's new value. The other advice changes the arithmetic, or needs thought.
 _NEW_VALUES = {
     "loader-workers": SUGGESTED_WORKERS,
@@ -60,4 +61,4 @@ def _fix(source: Source, finding: Finding) -> list[Edit]:
     elif finding.id in _NEW_VALUES:
         arguments = source.readings[str(finding.evidence["setting"])].arguments
         edits = [set_argument(source.program, argument, _NEW_VALUES[finding.id]) for argument in arguments]
-    return list(filter(None, edits)) if all(edits) else []
+    return list(filter(None, edits)) if all(edits) and len(edits) <= _MOST_EDITS else []

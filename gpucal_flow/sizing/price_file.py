@@ -179,7 +179,8 @@ def _day(text: str) -> date | None:
         return _SPREADSHEET_EPOCH + timedelta(days=int(text[:5]))
     parts = " ".join(number or month for number, month in re.findall(r"(\d+)|([A-Za-z]{3})[A-Za-z]*", text)[:3])
     days = set()
-    for pattern in _DATE_FORMATS:
+    is_day_first = re.match(r"\d\d?\.\d\d?\.", text)  # wherever dates are written with dots
+    for pattern in (one for one in _DATE_FORMATS if not (is_day_first and one.startswith("%m"))):
         with contextlib.suppress(ValueError):
             days.add(datetime.strptime(parts, pattern).date())
     return days.pop() if len(days) == 1 else None

@@ -36,6 +36,7 @@ _FAULTS = [
     )
 ]
 _MAY_MATTER = re.compile(r"Xid|NVRM|amdgpu|Hardware Error|lockup|LOCKUP")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SEVERITY = re.compile(r"\b(Non-?)?fatal\b", re.IGNORECASE)
 _NO_RECOVERY_NEEDED = re.compile(r"to 0x0 \(None\)")
 
@@ -52,7 +53,7 @@ def read_kernel_log(path: Path, now_s: float) -> list[KernelLine]:
 def parse_kernel_log(lines: Iterable[str], now_s: float) -> list[KernelLine]:
     latest: dict[tuple[object, ...], KernelLine] = {}
     for line in lines:
-        if _MAY_MATTER.search(line) and (fault := _fault(line[:1000], now_s)):
+        if _MAY_MATTER.search(line) and (fault := _fault(_plain(line[:1000]), now_s)):
             # Xid 154 is a state, which its next line replaces; other faults add up.
             key = (fault.kind, fault.address, fault.code, None if fault.code == 154 else fault.fatal)
             earlier = latest.pop(key, None)
@@ -64,6 +65,11 @@ def pci_key(address: str) -> str:
     """NVML writes 00000000:9B:00.0, and the kernel 0000:9b:00 or 9b:00."""
     *domain, bus, device = address.lower().partition(".")[0].split(":")
     return f"{int(domain[0], 16) if domain else 0:04x}:{bus}:{device}"
+
+
+def _plain(line: str) -> str:
+    """Without the colours of `dmesg --color`, or the spaces that a copy from a web page leaves."""
+    return _COLOUR.sub("", line).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _fault(line: str, now_s: float) -> KernelLine | None:

@@ -20,6 +20,7 @@ _HEAD_LINES = 20  # in which a heading is looked for
 _MEANT_AS_A_FILE = re.compile(r"[/\\]|\.(txt|csv|tsv|lst|list|ini|ya?ml)$|^(host|node|machine)(s|_?file|_?list)$", re.I)
 _HEADING = re.compile(r"(short[ _]?)?((host|node|machine)[ _]?(name|list)?s?|name)", re.I)
 _COMMENT = re.compile(r"#.*|^(; .*|\[[^]]*\]|-{3,}.*|\w+:)$")  # and INI's and YAML's headings
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum", re.I)
 _WORD = re.compile(r"(?:\[[^][]*\]|[^\s,;|])+")
 _CELL = re.compile(r"((?:\[[^][]*\]|[^\t,;|])*)[\t,;|]?")
 # A login before the name, and a port or a slot count after it.
@@ -66,7 +67,8 @@ def _entries(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
             continue
         seen.add(written)
         line = _without_comment(written)
-        words = _WORD.findall(line if column is None else "".join(split(line)[column : column + 1]))
+        cell = line if column is None else "".join(split(line)[column : column + 1])
+        words = [] if column is not None and _SUMMARY.fullmatch(cell) else _WORD.findall(cell)
         # Not hosts: slots=8, a count, a bullet, and the address before a name in /etc/hosts.
         words = [_TRIMMINGS.sub("", word) for word in words if "=" not in word and word.strip("0123456789-*")]
         yield f"line {number}: ", [word for word in words if not is_address(word)] or words

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -98,6 +99,11 @@ class Layout:
 
 
 def layout_of(names: Sequence[str]) -> Layout:
+    return _layout(tuple(names))
+
+
+@functools.lru_cache(maxsize=16)  # two loggers that share a file may write their headers by turns
+def _layout(names: tuple[str, ...]) -> Layout:
     columns: dict[str, Column] = {}
     for column in sorted(filter(None, (_column(*pair) for pair in enumerate(names))), key=lambda c: c.rank):
         columns.setdefault(column.role, column)

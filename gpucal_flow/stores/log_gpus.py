@@ -92,7 +92,7 @@ class Roster:
         is_ours = "subject" in columns  # a file of samples, whose readings show which GPUs the task used
         device = replace(
             device,
-            name=text.get("name"),
+            name=" ".join(text.get("name", "").split()) or None,
             vendor=None if is_ours else "nvidia",
             compute_capability=text.get("compute_capability"),
             memory_total_mib=total_mib,

@@ -29,7 +29,7 @@ MAX_CHARACTERS = 8 * 2**30
 MAX_LINE_CHARACTERS = 2**16
 MAX_COLUMNS = 500
 # Logs with times pack to about a twentieth. A small file must not cost the half hour that the largest log does.
-MAX_EXPANSION, _FREELY_UNPACKED = 200, 64 * 2**20
+MAX_EXPANSION, _FREELY_UNPACKED = 200, 2 * 2**20
 # The separator, the decimal mark and the header are looked for in this many lines.
 HEAD_LINES = 200
 # A file that is nothing but line ends is refused at once, and not when it reaches the size limit.
@@ -113,7 +113,7 @@ class Table:
             raise too_large
         unchecked = min(max_characters, _FREELY_UNPACKED)
         try:
-            text = _as_text(io.BufferedReader(source, 2**16))
+            text = _as_text(io.BufferedReader(source))
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
                 characters += len(line)
                 if characters > unchecked:

@@ -22,7 +22,14 @@ from gpucal_flow.sources.process_tree import ProcessTree
 from tests.properties.drawing import json_values, seeded, texts_of
 
 NOISE = texts_of(*"01 \n:/)²\0", "max", "-1", "9" * 30, "9" * 5000, "100000", "nr_throttled ", "type 11\n", most=5)
-STAMPS = ["", "3,9,5000,-;", "[   5.000000] ", "Jan  5 12:00:00 n1 kernel: ", "2026-01-05T12:00:00+0100 n1 kernel: "]
+STAMPS = [
+    "",
+    "\x1b[32m[    5.000000] \x1b[0m\x1b[33m",
+    "3,9,5000,-;",
+    "[   5.000000] ",
+    "Jan  5 12:00:00 n1 kernel: ",
+    "2026-01-05T12:00:00+0100 n1 kernel: ",
+]
 
 
 def tree(folder, files):
@@ -42,12 +49,16 @@ def is_storable(kind, value):
 
 
 @seeded(40)
-@given(st.lists(st.tuples(st.sampled_from(STAMPS), st.integers(0, 2), st.sampled_from([13, 79, None]))))
-def test_each_xid_is_counted_under_its_gpu_whatever_surrounds_it(entries):
+@given(
+    st.lists(st.tuples(st.sampled_from(STAMPS), st.integers(0, 2), st.sampled_from([13, 79, None]))),
+    st.sampled_from(" \xa0"),
+)
+def test_each_xid_is_counted_under_its_gpu_whatever_surrounds_it(entries, space):
     lines = [
         stamp + (f"NVRM: Xid (PCI:0000:{bus + 0x9A:02X}:00): {code}, pid=1" if code else "NVRM: loading Xid tables")
         for stamp, bus, code in entries
     ]
+    lines = [line.replace(" ", space) for line in lines]
     wanted = collections.Counter((pci_key(f"00000000:{bus + 0x9A:02x}:00.0"), code) for _, bus, code in entries if code)
     assert {(line.address, line.code): line.count for line in parse_kernel_log(lines, 0)} == wanted
 

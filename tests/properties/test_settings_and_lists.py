@@ -53,6 +53,7 @@ _HOST_FILES = [
     ("", "10.0.0.1\t{0}.lab {0}"),
     ("", "me@{}:22"),
     ("rack;hostname;state\n", 'r1;"{}";idle'),
+    ("hostname,gpus\nTotal,16\n", "{},8"),
     ("PARTITION NODES NODELIST\n", "main 1 {}"),
 ]
 

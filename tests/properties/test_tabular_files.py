@@ -150,7 +150,9 @@ _OFFERS = st.tuples(
 def test_a_price_file_gives_the_offers_that_it_lists(tmp_path, offers, order, saving, form):
     mark = "," if saving[0] == ";" else "."
     rows = [["GPU", "Price ($/h)", "GPUs", "Instance", "Date"]]
-    rows += [[gpu, form.format(f"{cents / 100:.2f}".replace(".", mark)), *rest] for gpu, cents, *rest in offers]
+    for gpu, cents, count, instance, day in offers:
+        price = form.format(f"{cents / 100:.2f}".replace(".", mark))
+        rows.append([gpu, price, count, instance, f"{day:%d.%m.%Y}" if mark == "," else day])
     (tmp_path / "prices").write_bytes(saved([[row[place] for place in order] for row in rows], saving))
     found = read_prices(tmp_path / "prices")[0]
     assert [(o.gpu.name, round(o.usd_per_hour * 100), o.gpu_count, o.instance, o.priced_on) for o in found] == offers

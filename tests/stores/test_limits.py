@@ -145,3 +145,12 @@ def test_a_system_file_or_a_tools_answer_beyond_its_limit_counts_as_absent(tmp_p
     os.mkfifo(tmp_path / "pipe")
     assert [read_text(path) for path in (tmp_path, tmp_path / "pipe", "/dev/zero")] == ["", "", ""]
     assert parse_smi("[\n" * 2**22) == {}
+
+
+@pytest.mark.parametrize(("count", "workers", "is_patched"), [(200, 0, True), (201, None, False)])
+def test_lint_gives_up_on_a_name_or_a_fix_with_too_many_places(tmp_path, count, workers, is_patched):
+    calls = "N = 0\ntorch.utils.data.DataLoader(d, num_workers=N)\n" * count
+    (tmp_path / "a.py").write_text(f"import torch\n{calls}loss.cuda().backward()\n")
+    result = lint_script(tmp_path / "a.py")
+    assert (result.set_up.loader_workers, "pin-memory" in result.fixes) == (workers, is_patched)
+    assert "pin-memory" in [finding.id for finding in result.findings]

@@ -106,7 +106,7 @@ def _imported(project: Project, file: File) -> Iterator[Path]:
             level, names = node.level, [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
         else:
             continue
-        for parts in (name.split(".") for name in names):
+        for parts in (name.split(".")[: bounded.MAX_NESTING] for name in names):
             steps = (".".join(parts[:count]) for count in range(0 if level else 1, len(parts) + 1))
             found = [path for step in steps if (path := project.locate(file, level, step))]
             yield from found

@@ -56,7 +56,7 @@ def _training_loaders(program: Program) -> list[ast.Call]:
 def _touches_a_device(program: Program, starts: Iterable[ast.AST]) -> bool:
     """Whether the code that these expressions are made from moves anything to a device."""
     waiting = list(starts)
-    seen = set(waiting)
+    seen, followed = set(waiting), set()
     while waiting:
         for node in ast.walk(waiting.pop()):
             if isinstance(node, ast.Attribute) and node.attr in ("cuda", "to"):
@@ -64,8 +64,10 @@ def _touches_a_device(program: Program, starts: Iterable[ast.AST]) -> bool:
             if isinstance(node, ast.keyword) and node.arg == "device":
                 return True
             origins = [program.names.origin(node)] if isinstance(node, (ast.Name, ast.Attribute)) else []
-            if isinstance(node, ast.Name):  # it may be assigned twice, or in a tuple
-                targets = (one for one in program.scopes.bindings_of(node) if isinstance(one, ast.Name))
+            bindings = program.scopes.bindings_of(node) if isinstance(node, ast.Name) else []
+            if bindings and bindings[0] not in followed:  # it may be assigned twice, or in a tuple
+                followed.add(bindings[0])
+                targets = (one for one in bindings if isinstance(one, ast.Name))
                 origins += [next(s for s in program.scopes.around(t) if isinstance(s, ast.stmt)) for t in targets]
             fresh = {origin for origin in origins if isinstance(origin, ast.AST)} - seen
             seen |= fresh

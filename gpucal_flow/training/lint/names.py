@@ -11,6 +11,7 @@ Origin = ast.AST | Path | str | None
 """An expression or a definition; a local module; a library's dotted name; or not known."""
 
 _MOST_STEPS = 60  # far more than real code takes, and far from Python's recursion limit
+_MOST_BINDINGS = 200  # every use of a name would look at them all
 # With these, a program can change values without naming them. nanoGPT's settings work so.
 _REWRITERS = ("exec", "globals", "setattr", "__dict__")
 
@@ -62,6 +63,8 @@ class Names:
         return node
 
     def _agreed(self, nodes: Sequence[ast.AST | None]) -> Origin:
+        if len(nodes) > _MOST_BINDINGS:
+            return None
         origins = [self.origin(node) for node in nodes]
         if len(set(origins)) == 1:
             return origins[0]

@@ -18,6 +18,7 @@ class Scopes:
         self.mentions: dict[str, list[ast.AST]] = defaultdict(list)
         """Every name, attribute and imported name, by its last word."""
         self._bindings: dict[tuple[ast.AST, str], list[ast.AST]] = defaultdict(list)
+        self._stores: dict[str, list[ast.Attribute]] = defaultdict(list)
         self._rebound: set[tuple[File, str]] = set()
         for file in project.files.values():
             waiting: list[tuple[ast.AST, ast.AST]] = [(file.tree, file.tree)]
@@ -49,8 +50,7 @@ class Scopes:
 
     def stores(self, attribute: str) -> list[ast.Attribute]:
         """The assignments to an attribute of that name, on any object."""
-        found = self.mentions.get(attribute, ())
-        return [node for node in found if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)]
+        return self._stores.get(attribute, [])
 
     def assigned(self, target: ast.AST) -> ast.expr | None:
         """The right side, if this is the whole target of a plain assignment."""
@@ -61,6 +61,8 @@ class Scopes:
         self.files[node] = file
         if word := last_word(node):
             self.mentions[word].append(node)
+        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            self._stores[node.attr].append(node)
         if isinstance(node, (ast.Global, ast.Nonlocal)):
             self._rebound.update((file, name) for name in node.names)
         elif name := _bound_by(node):
