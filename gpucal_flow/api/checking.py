@@ -21,9 +21,10 @@ from gpucal_flow.probes.process import Plan
 from gpucal_flow.probes.watchdog import Watchdog
 from gpucal_flow.record.conditions import ALL_REDUCE_BUSBW, AtRest, Burn, Probe
 from gpucal_flow.record.criteria import Criteria
-from gpucal_flow.record.model import Context, Device, Recording
+from gpucal_flow.record.model import Context, Device, Recording, State
 from gpucal_flow.record.recorder import FULL, Detail
 from gpucal_flow.record.tallies import POLLS_IN_A_STREAK
+from gpucal_flow.record.wording import printable
 from gpucal_flow.report.text import progress_line
 
 _INTERVAL_S = 0.25
@@ -61,18 +62,20 @@ class Check:
         self._crew = Crew()
         self._burn: Burn | None = None
         self._team: set[str] = set()
-        self._is_over = False
+        self._state: State = "running"
 
     def run(self, say: Callable[[str], None] | None = None) -> Profile:
         """`say` gets a line of progress every few seconds of a burn."""
         self._monitor.start()
+        state: State = "interrupted"  # as by a timeout: what it saw by then must not count as a whole check
         try:
             self._observe()
             self._probe(say)
+            state = "finished"
         finally:
             self._crew.end()
             self._monitor.stop()
-            self._is_over = True
+            self._state = state
         return redacted(self.profile()) if self._hide_names else self.profile()
 
     def profile(self, detail: Detail = FULL) -> Profile:
@@ -158,7 +161,7 @@ class Check:
         on_another_device = self._torch_device != "cuda" and bool(self._crew.probes())
         recording = replace(
             recording,
-            state="finished" if self._is_over else "running",
+            state=self._state,
             simulated=recording.simulated or on_another_device,
             context=self._context,
             criteria=self._criteria,
@@ -193,7 +196,8 @@ def refusal(profile: Profile) -> str | None:
         return None
     lines = (f"- {finding.title}. {finding.message} {finding.action or ''}".rstrip() for finding in reasons)
     simulated = " (simulated GPUs)" if recording.simulated else ""
-    return "\n".join([f"The GPU check failed on {recording.host.name or 'this node'}{simulated}:", *lines])
+    heading = f"The GPU check failed on {recording.host.name or 'this node'}{simulated}:"
+    return "\n".join(map(printable, [heading, *lines]))
 
 
 def _sick(verdict: Profile) -> set[str]:
