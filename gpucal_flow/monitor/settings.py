@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpucal_flow.record.arguments import as_flag, as_number
+from gpucal_flow.record.arguments import as_flag, as_number, as_path
 from gpucal_flow.record.errors import GpucalError
 
 DEFAULT_INTERVAL_S = 1.0
@@ -40,7 +40,7 @@ def resolve_settings(
         interval_s=_optional_number("interval", interval, *_SECONDS) or DEFAULT_INTERVAL_S,
         call_timeout_s=_optional_number("call_timeout", None, *_SECONDS) or DEFAULT_CALL_TIMEOUT_S,
         # Absolute now, because the work may change directory.
-        samples_path=None if samples_path is None else Path(samples_path).expanduser().absolute(),
+        samples_path=None if samples_path is None else as_path(samples_path).absolute(),
         simulate=_scenario(os.environ.get("GPUCAL_SIMULATE")),
         disabled=as_flag("GPUCAL_DISABLE", os.environ.get("GPUCAL_DISABLE") or False),
         torch=as_flag(*_given("torch", torch) or ("torch", True)),

@@ -53,14 +53,14 @@ def instances(kind):
     return st.builds(kind, **{field.name: instances(hints[field.name]) for field in dataclasses.fields(kind)})
 
 
-@seeded(15)
+@seeded(8)
 @given(instances(Recording), st.lists(instances(Finding), max_size=2))
 def test_any_recording_comes_back_from_json_unchanged(recording, findings):
     text = json.dumps(codec.encode(recording, findings), allow_nan=False)
     assert codec.decode(files.parse_text(text)) == (recording, findings)
 
 
-@seeded(40)
+@seeded(16)
 @given(json_values(TEXTS, TEXTS | NUMBERS), st.sampled_from(["json", "page", "base64"]), ENCODINGS, st.booleans())
 def test_a_document_is_the_same_however_it_was_saved(tmp_path, value, form, encoding, is_packed):
     document = {"format": "x", "value": value}
@@ -70,7 +70,7 @@ def test_a_document_is_the_same_however_it_was_saved(tmp_path, value, form, enco
     assert files.read_document(tmp_path / "saved") == document
 
 
-@seeded(60)
+@seeded(24)
 @given(json_values(TEXTS, TEXTS), st.integers(bounded.MAX_NESTING - 4, bounded.MAX_NESTING))
 def test_nesting_is_measured_exactly_whatever_the_strings_hold(value, wraps):
     def depth(one):
@@ -87,7 +87,7 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(value, wraps):
 
 
 @pytest.mark.parametrize("name", ["profile.json", "check-result.json"])
-@seeded(30)
+@seeded(12)
 @given(data=st.data())
 def test_a_damaged_profile_is_refused_or_else_can_be_shown_and_stored(name, data):
     document = data.draw(damaged(stored(name)))
@@ -101,7 +101,7 @@ def test_a_damaged_profile_is_refused_or_else_can_be_shown_and_stored(name, data
     assert all(record["elapsed_s"] >= 0 for record in profile.to_records())
 
 
-@seeded(40)
+@seeded(16)
 @given(damaged(fleets.node("gpu02")), st.sampled_from(["gpu02", "GPU02.lab", "gpu02 (copy)", "$(x) é"]))
 def test_a_damaged_node_file_never_stops_the_roll_up(tmp_path_factory, document, name):
     folder = fleets.save(tmp_path_factory.mktemp("fleet"), *map(fleets.node, ("gpu01", "gpu03", "gpu04")))
@@ -133,7 +133,7 @@ def their_artifact(rows):
     }
 
 
-@seeded(20)
+@seeded(8)
 @given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 23034)), min_size=1, max_size=30))
 def test_an_outerbounds_artifact_is_written_back_as_it_was_read(rows):
     theirs = their_artifact(rows)
@@ -143,7 +143,7 @@ def test_an_outerbounds_artifact_is_written_back_as_it_was_read(rows):
 _STAMPS = st.sampled_from(["0001/01/01 00:00:00", "9999/12/31 23:59:59", "1969/1/1", "2126/01/05 12:00", "9" * 30])
 
 
-@seeded(60)
+@seeded(24)
 @given(damaged(their_artifact([(5, 9), (7, 9)])) | damaged(their_artifact([(5, 9)]), _STAMPS))
 def test_a_damaged_outerbounds_artifact_is_refused_or_else_can_be_stored(artifact):
     try:

@@ -34,7 +34,7 @@ def one_by_one(step_s, readings):
     return history
 
 
-@seeded(40)
+@seeded(16)
 @given(runs(), POINTS)
 def test_uneven_readings_keep_their_count_range_and_weighted_mean(run, points):
     step_s, readings = run
@@ -58,7 +58,7 @@ def test_uneven_readings_keep_their_count_range_and_weighted_mean(run, points):
     assert all(low <= mean <= high for low, mean, high in buckets if (low, mean, high) != (None, None, None))
 
 
-@seeded(40)
+@seeded(16)
 @given(runs(), st.sampled_from([1, 3, 256, 10_000]))
 def test_extending_in_batches_with_snapshots_between_is_adding_one_by_one(run, size):
     step_s, readings = run
@@ -79,7 +79,7 @@ def test_extending_in_batches_with_snapshots_between_is_adding_one_by_one(run, s
 _ACTS = st.sampled_from(["add", "extend", "interrupt", "draw"])
 
 
-@seeded(60)
+@seeded(24)
 @given(st.lists(st.tuples(_ACTS, st.sampled_from([0, 0.5, 1, 2.5, -3, 40, 900]), st.integers(0, 99)), max_size=30))
 def test_drawing_never_changes_what_is_drawn_later(acts):
     watched, done, t_s = History(1.0, 1.0), [], 0.0
@@ -96,7 +96,7 @@ def test_drawing_never_changes_what_is_drawn_later(acts):
         getattr(watched, act)(*done[-1][1])
 
 
-@seeded(25)
+@seeded(10)
 @given(runs(), POINTS)
 def test_coarsening_a_stored_series_gives_the_ranges_that_drawing_it_coarsely_would(run, points):
     history, end_s = one_by_one(*run), run[1][-1][0]

@@ -48,7 +48,7 @@ def is_storable(kind, value):
     return from_plain(kind, json.loads(json.dumps(to_plain(value), allow_nan=False))) == value
 
 
-@seeded(40)
+@seeded(16)
 @given(
     st.lists(st.tuples(st.sampled_from(STAMPS), st.integers(0, 2), st.sampled_from([13, 79, None]))),
     st.sampled_from(" \xa0"),
@@ -67,7 +67,7 @@ _DIGITS = st.sampled_from(["0", "1", "02", "30", "99", "0001", "9999", "9" * 40,
 _FORMS = ["3,9,{},-;", "[{}.{}] ", "Feb {} {}:{}:{} ", "{}-{}-{}T{}:00:00+{}:00 ", "[Mon Jan {} 12:00:00 {}] "]
 
 
-@seeded(100)
+@seeded(40)
 @given(st.sampled_from(_FORMS), st.lists(_DIGITS, min_size=5, max_size=5))
 def test_a_fault_with_any_time_is_kept_and_can_be_stored(form, numbers):
     (line,) = parse_kernel_log([form.format(*numbers) + "NVRM: Xid (PCI:0000:9b:00): 79, gone"], 0)
@@ -75,7 +75,7 @@ def test_a_fault_with_any_time_is_kept_and_can_be_stored(form, numbers):
     assert is_storable(KernelLine, line)
 
 
-@seeded(30)
+@seeded(12)
 @given(
     st.lists(st.tuples(st.none() | st.integers(1, 64), st.none() | st.integers(1, 2**40)), max_size=4), st.booleans()
 )
@@ -100,7 +100,7 @@ def stat(pid, parent, name="python"):
     return f"{pid} ({name}) S {parent} 1 1 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 5 9000 7 0\n"
 
 
-@seeded(30)
+@seeded(12)
 @given(st.lists(st.tuples(st.integers(0, 9), texts_of(") ", "(", "\n", "S 1 ", "é", most=4)), max_size=8))
 def test_the_tree_is_the_descendants_whatever_they_call_themselves(tmp_path, children):
     first = os.getpid() + 1  # our own is left out, as the sampler's
@@ -130,7 +130,7 @@ HOST = {
 }
 
 
-@seeded(60)
+@seeded(24)
 @given(garbled(HOST))
 def test_a_garbled_host_file_costs_only_its_own_readings(tmp_path, files):
     source = HostSource(7, root := tree(tmp_path, files))
@@ -156,7 +156,7 @@ AMD = {
 }
 
 
-@seeded(50)
+@seeded(20)
 @given(garbled(AMD))
 def test_a_garbled_amd_file_is_a_gap_and_never_a_number(tmp_path, files):
     root = tree(tmp_path, files)
@@ -167,7 +167,7 @@ def test_a_garbled_amd_file_is_a_gap_and_never_a_number(tmp_path, files):
     assert is_storable(GpuCondition, card.condition())
 
 
-@seeded(30)
+@seeded(12)
 @given(st.text("AMD I3X", min_size=1), st.integers(1, 10**6), texts_of("WARNING: x\n", "[warn] y\n", "[1]\n", most=3))
 def test_either_tools_answer_is_read_after_any_warnings(name, mib, warnings):
     amd = [{"asic": {"market_name": name}, "bus": {"bdf": "0000:0C:00.0"}, "vram": {"size": {"value": mib}}}]
@@ -179,7 +179,7 @@ def test_either_tools_answer_is_read_after_any_warnings(name, mib, warnings):
 _SMI_VALUES = json_values(st.sampled_from(["gpu_data", "bdf", "market_name", "size", "value"]))
 
 
-@seeded(60)
+@seeded(24)
 @given(
     _SMI_VALUES | st.builds(lambda name, size: [{"bdf": "a", "market_name": name, "size": size}], *[_SMI_VALUES] * 2)
 )

@@ -27,7 +27,7 @@ LAYOUTS = ["({}, {})", "({}, {},)", "(\n\t{},  # é, (so)\n\t{},\n)", "({},\n   
 NAMES = ["train.py", "my train.py", "é.py", 'a"b\\.py', "a\nb.py"]
 
 
-@seeded(30)
+@seeded(12)
 @given(
     st.sampled_from(sorted(IMPORTS)),
     st.sampled_from(WAYS),

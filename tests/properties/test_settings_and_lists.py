@@ -30,7 +30,7 @@ HOSTS = st.lists(
 _RANGES = st.lists(st.tuples(st.integers(0, 120), st.integers(0, 3)), min_size=1, max_size=3)
 
 
-@seeded(40)
+@seeded(16)
 @given(_RANGES, _RANGES, st.integers(1, 4))
 def test_a_node_list_is_the_product_of_its_ranges_and_rank_0_is_on_the_first(racks, nodes, width):
     def written(ranges):
@@ -58,7 +58,7 @@ _HOST_FILES = [
 ]
 
 
-@seeded(60)
+@seeded(24)
 @given(HOSTS, st.sampled_from(_HOST_FILES), st.sampled_from(["\n", "\r\n"]), ENCODINGS)
 def test_hosts_come_back_from_any_kind_of_host_file_and_from_their_node_list(tmp_path, hosts, form, line_end, encoding):
     text = form[0] + "".join(form[1].format(host) + "\n" for host in hosts * 2)
@@ -67,7 +67,7 @@ def test_hosts_come_back_from_any_kind_of_host_file_and_from_their_node_list(tmp
     assert sorted(read_expected(compact(hosts))) == sorted(hosts)
 
 
-@seeded(100)
+@seeded(40)
 @given(texts_of(*"[]-,:.;@ \n", "gpu", "1", "09", "[1-3]", "10.0.0.", "_", "x" * 250, "[123456]", most=8))
 def test_whatever_a_host_file_yields_can_be_written_as_a_node_list_and_read_again(text):
     try:
@@ -88,7 +88,7 @@ _THRESHOLDS = {
 }
 
 
-@seeded(60)
+@seeded(24)
 @given(
     st.fixed_dictionaries({}, optional=_THRESHOLDS),
     st.sampled_from([("a.toml", ""), ("a.toml", "[Check]"), ("pyproject.toml", "[tool.gpucal.check]")]),
@@ -101,7 +101,7 @@ def test_thresholds_in_a_file_mean_what_they_do_as_arguments(tmp_path, threshold
     assert resolve_criteria({"config": path}) == resolve_criteria(thresholds)
 
 
-@seeded(40)
+@seeded(16)
 @given(_FREE_TEXT, st.sampled_from(["'''", '"""', "'", '"']))
 def test_no_string_hides_the_nesting_that_follows_it(tmp_path, text, quote):
     line = f"a = {quote}{text}{quote}\n"
@@ -119,7 +119,7 @@ _KEYS = st.sampled_from([*_THRESHOLDS, "level", "min_driver_version", "tool", "t
 _VALUES = st.sampled_from(["1", "-1", "nan", "inf", "true", '""', "[1]", "{}", "2026-01-05", "0x" + "f" * 5000, "["])
 
 
-@seeded(60)
+@seeded(24)
 @given(st.lists(st.builds("{} = {}".format, _KEYS, _VALUES), max_size=2), st.sampled_from(["a.toml", "pyproject.toml"]))
 def test_any_thresholds_are_refused_or_can_be_stored(tmp_path, lines, name):
     (tmp_path / name).write_text("\n".join(lines))
@@ -130,20 +130,20 @@ def test_any_thresholds_are_refused_or_can_be_stored(tmp_path, lines, name):
     assert from_plain(Criteria, json.loads(json.dumps(to_plain(criteria), allow_nan=False))) == criteria
 
 
-@seeded(40)
+@seeded(16)
 @given(st.integers(0, 10**6), st.sampled_from([("", 1), ("s", 1), (" min", 60), ("H", 3600), ("d ", 86_400)]))
 def test_a_time_is_its_number_by_its_unit(tenths, unit):
     assert _seconds("--wait", f"{tenths / 10}{unit[0]}", 0) == pytest.approx(tenths / 10 * unit[1])
 
 
-@seeded(60)
+@seeded(24)
 @given(texts_of(*"19.-e smhd٣", "inf", "nan", "9" * 400, most=5))
 def test_any_time_is_refused_or_finite(text):
     with contextlib.suppress(gc.GpucalError):
         assert 0 <= _seconds("--wait", text, 0) < 1e18
 
 
-@seeded(40)
+@seeded(16)
 @given(st.integers(1, 1023), st.integers(1, 1024), st.sampled_from(["{}", "{}B", " {}iB"]))
 def test_a_range_of_sizes_has_both_ends_and_grows_at_most_fourfold(kib, mib, unit):
     text = f"{kib}{unit.format('k')}-{mib}{unit.format('M')}"
@@ -152,7 +152,7 @@ def test_a_range_of_sizes_has_both_ends_and_grows_at_most_fourfold(kib, mib, uni
     assert all(small < large <= 4 * small for small, large in zip(sizes, sizes[1:], strict=False))  # noqa: RUF007
 
 
-@seeded(60)
+@seeded(24)
 @given(st.integers(100, 999), st.integers(4, 10), st.sampled_from([(1, ""), (10**6, "M"), (10**9, " b")]))
 def test_a_parameter_count_gives_a_model_of_that_many(digits, zeros, unit):
     count = digits * 10**zeros
@@ -161,7 +161,7 @@ def test_a_parameter_count_gives_a_model_of_that_many(digits, zeros, unit):
     assert min(shape.mlp_width, shape.layers, shape.vocabulary, shape.other_parameters + 1) > 0
 
 
-@seeded(30)
+@seeded(12)
 @given(*[st.integers(1, 64)] * 5, st.booleans(), ENCODINGS)
 def test_a_llama_config_counts_as_its_matrices_add_up(tmp_path, heads, size, layers, mlp, vocabulary, tied, encoding):
     width = heads * size

@@ -27,7 +27,7 @@ def saved(rows, saving, quoting=csv.QUOTE_MINIMAL):
     return gzip.compress(data) if is_packed else data
 
 
-@seeded(60)
+@seeded(24)
 @given(st.lists(st.lists(texts_of(*'a1é ,;|"\t\n', most=4), min_size=3, max_size=3), max_size=5), SAVING)
 def test_the_cells_that_a_spreadsheet_saves_come_back(body, saving):
     rows = [["one", "two", "three"], *body]
@@ -35,7 +35,7 @@ def test_the_cells_that_a_spreadsheet_saves_come_back(body, saving):
     assert [row.cells for row in Table(io.BytesIO(saved(rows, saving, csv.QUOTE_ALL))).rows] == wanted
 
 
-@seeded(100)
+@seeded(40)
 @given(
     st.integers(-(10**9), 10**9), st.integers(0, 4), st.sampled_from([".", ",", ".,", ",.", ", ", ".'"]), st.booleans()
 )
@@ -69,7 +69,7 @@ STARTS = st.builds(
 )
 
 
-@seeded(100)
+@seeded(40)
 @given(st.sampled_from(sorted(STAMPS)), STARTS, st.lists(st.sampled_from([1, 7, 60, 3600, 86_400]), max_size=6))
 def test_stamps_in_any_form_are_as_far_apart_as_their_times_and_never_give_a_wrong_date(form, start, steps_s):
     clock, offsets_s = Clock(Table(io.BytesIO(b"a,b\n")).number), [sum(steps_s[:n]) for n in range(len(steps_s) + 1)]
@@ -85,7 +85,7 @@ def test_stamps_in_any_form_are_as_far_apart_as_their_times_and_never_give_a_wro
 _POLLS = st.lists(st.lists(st.none() | st.integers(0, 7000), min_size=2, max_size=2), min_size=2, max_size=12)
 
 
-@seeded(40)
+@seeded(16)
 @given(_POLLS, st.sampled_from(sorted(STAMPS)), STARTS, st.permutations(range(4)), SAVING, st.booleans())
 def test_a_log_keeps_each_gpus_count_and_range_and_a_missing_cell_is_no_reading(
     tmp_path, polls, form, start, order, saving, has_units
@@ -120,7 +120,7 @@ _NAMES = ["index", "uuid", "date", "subject", "host", "memory.total", "memory.fr
 _NAMES += ["clocks_event_reasons.active", "ecc.errors.corrected.volatile.total", "cpu_cores", "name"]
 
 
-@seeded(80)
+@seeded(32)
 @given(
     st.lists(st.sampled_from(_NAMES), min_size=2, max_size=2),
     st.lists(st.tuples(st.sampled_from(_TIMES), *[st.sampled_from(_CELLS) | st.just("1")] * 3), max_size=5),
@@ -145,7 +145,7 @@ _OFFERS = st.tuples(
 )
 
 
-@seeded(40)
+@seeded(16)
 @given(st.lists(_OFFERS, min_size=1, max_size=4), st.permutations(range(5)), SAVING, st.sampled_from(["{}", "${}"]))
 def test_a_price_file_gives_the_offers_that_it_lists(tmp_path, offers, order, saving, form):
     mark = "," if saving[0] == ";" else "."

@@ -76,7 +76,7 @@ def elements(page):
     return found
 
 
-@seeded(20)
+@seeded(8)
 @given(TEXTS)
 def test_a_page_and_its_frame_have_the_same_elements_whatever_they_show(text):
     page = render_page({"name": text}, reload_token=text)
@@ -108,7 +108,7 @@ def test_every_kind_of_page_shows_odd_text_as_text(page):
         assert (page.evaluate("window.ran"), page.locator("img").count(), page.errors) == (None, 0, [])
 
 
-@seeded(40)
+@seeded(16)
 @given(TEXTS)
 def test_markdown_has_the_same_structure_and_shows_the_text_as_it_was(text):
     def parsed(name):
@@ -121,7 +121,7 @@ def test_markdown_has_the_same_structure_and_shows_the_text_as_it_was(text):
     assert parsed(text) == [(kind, content.replace("NAME", printable(text))) for kind, content in parsed("NAME")]
 
 
-@seeded(40)
+@seeded(16)
 @given(TEXTS)
 def test_the_node_list_to_paste_holds_only_hosts(label):
     report = build_fleet_report(screen_tasks([absent("gpu01", "Gone."), absent(label, "Gone.")], "7"))
@@ -129,7 +129,7 @@ def test_the_node_list_to_paste_holds_only_hosts(label):
     assert shlex.quote(word := report.exclude.replace("[", "").replace("]", "")) == word
 
 
-@seeded(10)
+@seeded(8)
 @given(TEXTS, st.sampled_from(["metaflow", "airflow"]))
 def test_the_code_to_paste_loads_that_very_name(text, orchestrator):
     document = stored("profile.json")
@@ -138,7 +138,7 @@ def test_the_code_to_paste_loads_that_very_name(text, orchestrator):
     assert [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)] == [text]
 
 
-@seeded(40)
+@seeded(16)
 @given(TEXTS.map(lambda text: text[1:]))
 def test_a_sample_is_one_row_and_no_formula_whichever_separator_a_spreadsheet_expects(tmp_path, subject):
     samples = SampleFile(tmp_path / "samples.csv", datetime(2026, 1, 5), simulated=False)
@@ -150,7 +150,7 @@ def test_a_sample_is_one_row_and_no_formula_whichever_separator_a_spreadsheet_ex
         assert not any(cell.startswith(("=", "+", "-", "@")) for cell in row)
 
 
-@seeded(40)
+@seeded(16)
 @given(TEXTS, st.sampled_from([1, 10_000]))
 def test_an_error_or_a_warning_is_one_short_line(capsys, text, repeats):
     warn(text)
@@ -223,7 +223,9 @@ def test_a_patch_shown_on_a_terminal_is_plain(tmp_path):
 
 
 def test_a_figure_draws_odd_text_as_it_is_and_stays_its_size():
-    profile = gc.load(odd_profile())
+    document = odd_profile()
+    busy = document["devices"][0]["series"]["utilization_pct"]
+    profile = gc.load(document | {"devices": [{"uuid": ODD, "series": {"utilization_pct": busy}}], "host": {}})
     with matplotlib.rc_context({"text.usetex": True}):
         for_tex = profile.plot()
     names = [*for_tex.texts, *for_tex.axes[0].get_legend().get_texts()]

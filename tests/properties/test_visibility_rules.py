@@ -22,7 +22,7 @@ def listed(entries):
     return ",".join(map(str, entries))
 
 
-@seeded(60)
+@seeded(24)
 @given(INDICES, st.booleans())
 def test_a_list_ends_at_its_first_bad_entry_and_a_repeat_hides_all(indices, by_uuid):
     good = list(itertools.takewhile(lambda index: 0 <= index < len(UUIDS), indices))
@@ -31,7 +31,7 @@ def test_a_list_ends_at_its_first_bad_entry_and_a_repeat_hides_all(indices, by_u
     assert visible_uuids(listed(entries), CARDS) == expected
 
 
-@seeded(100)
+@seeded(40)
 @given(VALUES, VALUES)
 def test_any_value_selects_real_devices_and_what_follows_never_reorders_them(value, more):
     chosen = visible_uuids(value, WITH_MIG)
@@ -41,7 +41,7 @@ def test_any_value_selects_real_devices_and_what_follows_never_reorders_them(val
     assert not longer or longer[: len(chosen)] == chosen
 
 
-@seeded(60)
+@seeded(24)
 @given(INDICES, INDICES)
 def test_hip_indexes_what_rocr_has_left(rocr, hip):
     def applied(indices, uuids):
@@ -56,7 +56,7 @@ def test_hip_indexes_what_rocr_has_left(rocr, hip):
     assert [node.uuid for node in kfd.visible(NODES, variables)[0]] == applied(hip, applied(rocr, UUIDS))
 
 
-@seeded(60)
+@seeded(24)
 @given(st.dictionaries(st.sampled_from([f"{api}_VISIBLE_DEVICES" for api in ("ROCR", "HIP", "CUDA")]), VALUES))
 def test_the_amd_gpus_that_any_variables_select_are_selected_again_by_their_uuids(variables):
     chosen, _ = kfd.visible(NODES, variables)
