@@ -19,7 +19,9 @@ _MOST_CHARACTERS, _MOST_ROWS = 32 * 2**20, 100_000
 _COLUMNS = {
     "gpu": "gpu_name gpu_type gpu_model accelerator card",
     "usd_per_hour": "price price_per_hour hourly_price usd_h usd_hr usd_hour price_usd price_usd_h price_usd_hour "
-    "on_demand on_demand_usd_h on_demand_usd_per_hour cost_per_hour hourly_rate rate",
+    "on_demand on_demand_usd_h on_demand_usd_per_hour cost_per_hour hourly_rate rate hourly_cost "
+    "price_h price_hr price_hour price_hr_usd price_hour_usd price_per_hour_usd price_usd_hr "
+    "cost_h cost_hr cost_hour cost_hr_usd cost_hour_usd cost_per_hour_usd cost_usd_h cost_usd_hr cost_usd_hour",
     "spot_usd_per_hour": "spot_price spot_usd_h",
     "spot": "",
     "provider": "cloud",

@@ -57,6 +57,12 @@ def test_a_card_that_we_do_not_know_needs_its_memory_and_its_name_stays_text(rea
     assert "\x1b" not in str(result)
 
 
+@pytest.mark.parametrize("heading", ["Price/hr", "Price/hr ($)", "Cost ($/hr)", "Price per hour (USD)"])
+def test_the_usual_headings_of_an_hourly_price(read, heading):
+    (offer,), _ = read(f"GPU,{heading}\nL4,1.5\n")
+    assert offer.usd_per_hour == 1.5
+
+
 def test_an_advertised_size_chooses_the_card_and_is_not_taken_for_its_memory(read):
     offers, _ = read("gpu,price,vram\nA10G,1,24 GB\nA100,2,80\nA100,2,\n")
     assert [offer.gpu.memory_mib for offer in offers] == [23028, 81920, 40960]
