@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from metaflow import FlowMutator, StepMutator
@@ -13,6 +12,7 @@ from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.options import Options, parse_options, shipped_config
 from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuWatch
 from gpucal_flow.monitor.child import SHIPPED_BINDING, binding_path
+from gpucal_flow.record.arguments import as_path
 from gpucal_flow.record.errors import GpucalError
 from gpucal_flow.stores.metaflow_tasks import CARD_TYPE
 
@@ -173,4 +173,4 @@ def _files_to_ship(kwargs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if (path := binding_path()) and path.is_file():
         yield str(path), SHIPPED_BINDING
     if (check := parse_options((), kwargs).check) and "config" in check:
-        yield str(Path(check["config"]).expanduser()), shipped_config(kwargs["check_options"]["config"])
+        yield str(as_path(check["config"])), shipped_config(kwargs["check_options"]["config"])
