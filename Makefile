@@ -4,8 +4,6 @@ BIN := .venv/bin
 PACKAGING := pyproject.toml gpucal_flow/metaflow/card_type.py
 
 export AWS_EC2_METADATA_DISABLED := true
-# Metaflow refuses to run without a user's name, and containers often have none.
-export USER ?= $(shell id -un)
 
 .PHONY: demo test lint test-gpu test-compat test-cluster bench chaos soak
 

@@ -10,13 +10,17 @@ from pathlib import Path
 FLOW = [os.path.relpath(sys.executable), os.path.relpath(Path(__file__).with_name("train_flow.py"))]
 
 if __name__ == "__main__":
+    command = shlex.join(FLOW)
+    if os.environ.get("USER", "root") == "root" and "METAFLOW_USER" not in os.environ:  # Metaflow wants a name
+        os.environ["METAFLOW_USER"] = "demo"
+        command = f"METAFLOW_USER=demo {command}"
     found = json.loads(subprocess.check_output([sys.executable, "-m", "gpucal_flow", "doctor", "--json"]))
     if not found["devices"]:
         os.environ["GPUCAL_SIMULATE"] = "unused-gpu"
         print("This machine has no GPU, so the demo uses simulated ones (GPUCAL_SIMULATE=unused-gpu).")
-    print(f"The step takes 30 s. To watch its card live, run in another terminal:\n  {shlex.join(FLOW)} card server\n")
+    print(f"The step takes 30 s. To watch its card live, run in another terminal:\n  {command} card server\n")
     sys.stdout.flush()
     subprocess.run([*FLOW, "run"], check=True)
     subprocess.run([*FLOW, "--quiet", "card", "get", "train", "demo-card.html"], check=True)
     print(f"\nThe finished card is in {Path('demo-card.html').absolute()}. Open that file, or run:")
-    print(f"  {shlex.join(FLOW)} card view train")
+    print(f"  {command} card view train")

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,8 @@ from gpucal_flow.api.software import software_in_use
 from tests.support import driver as scripted
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+# Metaflow starts the other nodes of a @parallel step with whichever `python` is on PATH.
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +21,8 @@ def clean_environment(request, monkeypatch):
         hides_gpus = name.endswith("_VISIBLE_DEVICES") and not request.node.get_closest_marker("gpu")
         if hides_gpus or name.startswith(("GPUCAL_", "METAFLOW_", "SLURM_", "CUDA_DEVICE_ORDER")):
             monkeypatch.delenv(name)
+    for name in ("USER", "USERNAME", "SUDO_USER"):  # as in a container
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,7 @@ def pick(
     if given_gib or headroom_pct is not None:
         pct = as_number("--headroom-pct", or_default("headroom_pct", headroom_pct, _HEADROOM_PCT), 0, 1000)
         need = replace(need, required_gib=need.required_gib * (1 + pct / 100))
-    need = needs.on_gpus(need, _positive_count("--gpus", or_default("gpus", gpus, need.gpus), 10_000))
+    need = needs.on_gpus(need, as_count("--gpus", or_default("gpus", gpus, need.gpus), lowest=1))
     need = replace(
         need,
         bf16=as_flag("--bf16", or_default("bf16", bf16, need.bf16)),
@@ -93,7 +93,7 @@ def pick(
         ram_gib=need.ram_gib if min_ram_gib is None else constraints.min_ram_gib,
     )
     if need.timing:
-        steps = _positive_count("--total-steps", or_default("total_steps", total_steps, need.timing.steps), 10**12)
+        steps = as_count("--total-steps", or_default("total_steps", total_steps, need.timing.steps), 10**12, lowest=1)
         is_whole_run = need.timing.is_whole_run or total_steps is not None
         if not is_whole_run and (budget_usd is not None or deadline_hours is not None):
             raise GpucalError("a budget or a deadline needs --total-steps: this profile is of only a part of the run")
@@ -148,6 +148,8 @@ def _open(source: object) -> Need | Profile:
     document = source.to_dict() if isinstance(source, estimate.Estimate) else source
     if isinstance(document, Mapping) and document.get("format") == estimate.FORMAT:
         return needs.from_estimate(document)
+    if isinstance(document, Mapping) and "model_type" in document:
+        raise GpucalError("it is a model's config: size the job with `gpucal estimate --json`, and give that")
     return load(document)
 
 
@@ -172,11 +174,6 @@ def _names(option: str, value: Names) -> tuple[str, ...]:
 
 def _optional(option: str, value: object, lowest: float, highest: float) -> float | None:
     return None if value is None else as_number(option, value, lowest, highest)
-
-
-def _positive_count(option: str, value: object, highest: int) -> int:
-    as_number(option, value, 1, highest)
-    return as_count(option, value, highest)
 
 
 def _refuse_untimed(options: Mapping[str, object]) -> None:

@@ -11,7 +11,7 @@ import click
 from gpucal_flow.api import calibrating
 from gpucal_flow.cli import output
 from gpucal_flow.monitor.settings import resolve_settings
-from gpucal_flow.record.arguments import as_number
+from gpucal_flow.record.arguments import as_count, as_number
 from gpucal_flow.record.wording import brief, counted, dollars, duration
 from gpucal_flow.sizing.memory.calibration import Calibration
 from gpucal_flow.stores.files import write_json
@@ -23,9 +23,7 @@ _DEFAULTS = {"steps": 20, "timeout": 900, "interval": 0.25}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--total-steps", type=click.IntRange(1, 10**12), metavar="N", help="Project the time and cost of N steps."
-)
+@click.option("--total-steps", metavar="N", help="Project the time and cost of N steps.")
 @click.option("--price-per-hour", metavar="USD", help="The price of all that CMD holds.  [default: the catalogue's]")
 @click.option(
     "--steps",
@@ -39,7 +37,7 @@ _DEFAULTS = {"steps": 20, "timeout": 900, "interval": 0.25}
 @output.json_option
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARGS]...")
 def calibrate(
-    total_steps: int | None,
+    total_steps: str | None,
     price_per_hour: str | None,
     out: Path | None,
     as_json: bool,
@@ -50,7 +48,8 @@ def calibrate(
     defaults = {name: value for name, value in _DEFAULTS.items() if options[name] is None}
     options |= defaults
     timeout_s = as_number("timeout", options["timeout"], 0.1, 7 * 86_400)
-    trial = calibrating.Trial(int(str(options["steps"])), timeout_s, total_steps)
+    projected_steps = None if total_steps is None else as_count("--total-steps", total_steps, 10**12, lowest=1)
+    trial = calibrating.Trial(int(str(options["steps"])), timeout_s, projected_steps)
     settings = resolve_settings(options["interval"], price_per_hour=price_per_hour)
     output.require_writable("--out", out)
 

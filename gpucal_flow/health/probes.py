@@ -119,5 +119,7 @@ def _unfinished(check: str, what: str, device: Device, probe: Probe) -> Finding:
         return finding("fail", title, message, action, "environment")
     reasons = {"running": "it has not finished", "no-gpu": "torch cannot use it"}
     reasons |= dict.fromkeys(("refused", "unsure"), probe.detail or "")
+    if probe.smoke_correct is not False:
+        reasons["stopped"] = "it was interrupted"
     reason = reasons.get(probe.outcome, "its smoke test did not pass")
     return finding("unknown", not_run, f"The reason: {reason}.", None, None)

@@ -25,8 +25,8 @@ def as_flag(name: str, value: object) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
-def as_count(name: str, value: object, highest: int = 10_000) -> int:
-    number = as_number(name, value, 0, highest)
+def as_count(name: str, value: object, highest: int = 10_000, lowest: int = 0) -> int:
+    number = as_number(name, value, lowest, highest)
     if not number.is_integer():
         raise GpucalError(f"{name} must be a whole number, not {value!r}")
     return int(number)

@@ -8,7 +8,7 @@ from typing import Any
 
 import metaflow
 from metaflow.cards import get_cards
-from metaflow.exception import MetaflowException, MetaflowNotFound
+from metaflow.exception import MetaflowException, MetaflowNotFound, MetaflowUnknownUser
 
 from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.stores import outerbounds
@@ -100,11 +100,29 @@ def latest_card(task: Any, up_to_attempt: int) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def _asking_metaflow() -> Iterator[None]:
     try:
-        yield
+        with _even_without_a_user():
+            yield
     except MetaflowNotFound:
         raise GpucalError("there is no such file, and Metaflow knows no such run or task") from None
     except MetaflowException as error:
         raise GpucalError(f"Metaflow could not open it: {' '.join(str(error).split())}") from None
+
+
+@contextlib.contextmanager
+def _even_without_a_user() -> Iterator[None]:
+    """Metaflow's client wants a user's name even for a pathspec, and takes root, as in most containers, for none."""
+    with contextlib.ExitStack() as afterwards:
+        try:
+            metaflow.get_namespace()
+        except MetaflowUnknownUser:
+            metaflow.namespace(None)
+            afterwards.callback(_forget_the_namespace)
+        yield
+
+
+def _forget_the_namespace() -> None:
+    with contextlib.suppress(MetaflowUnknownUser):
+        metaflow.namespace(False)  # type: ignore[arg-type]
 
 
 def _attempts(task: Any) -> Iterator[object]:

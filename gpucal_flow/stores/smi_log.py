@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from gpucal_flow.record.errors import GpucalError
-from gpucal_flow.record.model import Context, Recording
+from gpucal_flow.record.model import Context, Device, Recording
 from gpucal_flow.stores.files import BASE64_START
 from gpucal_flow.stores.log_fold import Fold
 from gpucal_flow.stores.log_rows import NEITHER, Entry, LogRows
@@ -64,7 +64,15 @@ def read_log(
     fold = Fold(rows, table.number, interval_s or _interval_s(head, rows.clock.resolution_s), head[0].seconds)
     for entry in itertools.chain(head, entries):
         fold.add(entry)
-    return replace(fold.recording(), context=Context(task=name))
+    recording = fold.recording()
+    if columns and any(map(_uses_more_than_it_has, recording.devices)):
+        raise GpucalError("memory.used is always above memory.total: check the order of --columns")
+    return replace(recording, context=Context(task=name))
+
+
+def _uses_more_than_it_has(device: Device) -> bool:
+    used = device.summary.get("memory_used_mib")
+    return bool(used and device.memory_total_mib and used.min > device.memory_total_mib + 1)
 
 
 def _timed(entries: Iterable[Entry], interval_s: float) -> Iterator[Entry]:

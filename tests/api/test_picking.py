@@ -174,6 +174,7 @@ def test_every_default_that_was_used_is_shown():
         ((), {"budget_usd": 10}, "--budget-usd needs a step time"),
         ((24,), {}, "vram_gib=24"),
         (("missing.json",), {}, "missing.json: cannot read it"),
+        (({"model_type": "llama"},), {}, "gpucal estimate"),
         ((estimate(-1),), {}, "required_gib must be a number"),
         ((estimate(1, version=2),), {}, "upgrade"),
         ((estimate(1), estimate(2)), {}, "at most one estimate"),

@@ -81,7 +81,7 @@ def test_a_job_that_ends_first_is_not_calibrated(no_driver, gpucal, code, reason
 
 
 def test_without_a_gpu_only_the_time_is_known(no_driver, gpucal):
-    done = gpucal("calibrate", "--total-steps", 10**6, "--", sys.executable, "-c", STEPS.format(10**6))
+    done = gpucal("calibrate", "--total-steps", "1e6", "--", sys.executable, "-c", STEPS.format(10**6))
     assert done.returncode == 0
     for words in ("Step time", "give --price-per-hour", "GPU memory could not be read", "Defaults used: --steps 20"):
         assert words in done.stdout

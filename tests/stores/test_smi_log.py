@@ -238,6 +238,7 @@ def test_our_own_samples_open_and_stay_marked_as_simulated(tmp_path):
         (log(None), {"columns": QUERY + ",fan.speed"}, "line 1: it has 6 cells, and 7 columns were named"),
         (log(None), {"columns": "timestamp,index,power.draw,-,-,-"}, "line 1: 80 % cannot be power.draw"),
         (log(None), {"columns": QUERY.replace("zation", "zaton")}, "did you mean utilization.gpu"),
+        (log(None), {"columns": QUERY.replace("used,memory.total", "total,memory.used")}, "order of --columns"),
         (log(None), {"columns": 6}, "columns must be a list"),
         (log(), {"interval": 2}, "it has its own times"),
         (log("timestamp,power.draw", "{time},[N/A]", gpus=1), {}, "none of its readings is a number"),
