@@ -122,7 +122,7 @@ def _even_without_a_user() -> Iterator[None]:
 
 def _forget_the_namespace() -> None:
     with contextlib.suppress(MetaflowUnknownUser):
-        metaflow.namespace(False)  # type: ignore[arg-type]
+        metaflow.namespace(False)  # "not chosen yet"
 
 
 def _attempts(task: Any) -> Iterator[object]:
