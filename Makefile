@@ -4,6 +4,8 @@ BIN := .venv/bin
 PACKAGING := pyproject.toml gpucal_flow/metaflow/card_type.py
 
 export AWS_EC2_METADATA_DISABLED := true
+# An installed package has its bytecode. Without it, each process that a test or a benchmark starts compiles ours anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-gpu test-compat test-cluster bench chaos soak
 

@@ -1,7 +1,6 @@
 """What timing a training step adds to it, on the CPU."""
 
 import contextlib
-import itertools
 import sys
 import time
 from statistics import median
@@ -23,7 +22,7 @@ def step_us(watch):
             (weight * batch).backward()
             optimizer.step()
             times.append(time.thread_time())
-    return 1e6 * median(b - a for a, b in itertools.pairwise(times[100:]))
+    return 1e6 * (times[-1] - times[100]) / (STEPS - 101)
 
 
 def main():

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpucal_flow.health import CHECK_IDS
 from gpucal_flow.record.arguments import as_path, require_known
 from gpucal_flow.record.criteria import Criteria, parse_criteria
 from gpucal_flow.record.errors import GpucalError
@@ -34,5 +33,8 @@ def resolve_criteria(options: Mapping[str, object], *, default_min_gpus: int = 1
 def check_names(options: Mapping[str, object]) -> Criteria:
     """Refuse a wrong threshold or check, without reading any file."""
     criteria = parse_criteria({name: value for name, value in options.items() if name != "config"})
-    require_known("check", criteria.skip, CHECK_IDS)
+    if criteria.skip:  # the rules would be most of what we add to the parsing of a DAG file
+        from gpucal_flow.health import CHECK_IDS
+
+        require_known("check", criteria.skip, CHECK_IDS)
     return criteria

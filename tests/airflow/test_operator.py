@@ -253,6 +253,7 @@ print(json.dumps(sorted(set(sys.modules) - before)))"""
         "matplotlib",
         "metaflow",
         "gpucal_flow.api.result",
+        "gpucal_flow.health",
         "gpucal_flow.sources",
         "gpucal_flow.report",
     )
