@@ -57,6 +57,8 @@ def _sentence(advice: Advice, *, has_request: bool) -> str:
         why = DOUBTS[advice.doubt]
         if changes:
             return f"Ask for {_listed(changes)}, and for no less of anything else: {why}."
+        if advice.doubt == "running":  # a finding above may already say to ask for less
+            return f"Too early to say: {why}."
         return f"{'Keep the request as it is' if has_request else 'Ask for no less than it had'}: {why}."
     if not advice.gpus.suggested:
         return "This step never used a GPU: run it without one, or move the work onto it."

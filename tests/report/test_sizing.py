@@ -68,7 +68,7 @@ def test_airflow_gets_a_pod_override_that_kubernetes_accepts():
         ({"state": "failed", "error": "OutOfMemoryError: CUDA out of memory."}, "the GPU ran out of memory"),
         ({"state": "failed", "error": "KeyError: 'label'"}, "did not finish"),
         ({"state": "interrupted"}, "did not finish"),
-        ({"state": "running"}, "has not ended"),
+        ({"state": "running"}, "Too early to say: the run has not ended."),
         ({"seconds": 30}, "too short"),
         ({"seconds": 30, "training": trained(count=10)}, "too short"),
         ({"seconds": 30, "training": trained(), "gpu_gib": (lambda t_s: 2 + t_s / 3, 0)}, "too short"),
