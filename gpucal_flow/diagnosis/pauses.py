@@ -131,12 +131,14 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
         action = "Find what the loader does then, such as opening a shard or shuffling."
         if set_up.loader_workers and not set_up.persistent_workers:
             action = f"If an epoch begins then, set {argument(set_up, 'persistent_workers', True)}."
-    # An evaluation, a region that the user named, or a GPU that stays busy throughout: that is work.
-    is_work = stalls.phase not in PHASES or _stayed_busy(recording, share)
+    # An evaluation, a region that the user named, or a device that stays busy throughout: that is work.
+    busy = _busy_share(recording, training, stalls)
+    is_work = stalls.phase not in PHASES or (busy is not None and busy > 1 - share / 2)
+    is_a_wait = not is_work and (busy is not None or stalls.phase == "data")
     where = f"the {stalls.phase} phase" if stalls.phase in PHASES else stalls.phase
     where = "the code between steps" if stalls.phase == "other" else where
     yield _stalls(
-        "info" if is_work else "warn",
+        "warn" if is_a_wait else "info",
         f"Training paused every {stalls.every_steps:,} steps, for {share:.0%} of its time",
         f"{stalls.count:,} pauses of about {brief(stalls.lost_s / stalls.count)}, mostly in {where}.",
         "Do that less often, if it need not be so often." if is_work else action,
@@ -145,10 +147,13 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
     )
 
 
-def _stayed_busy(recording: Recording, paused_share: float) -> bool:
-    busy = evidence.mean_of(evidence.working_devices(recording), "utilization_pct")
-    on_a_gpu = recording.training and recording.training.set_up.device != "cpu"
-    return bool(on_a_gpu and busy and busy > 100 * (1 - paused_share / 2))
+def _busy_share(recording: Recording, training: Training, stalls: Stalls) -> float | None:
+    """Of whatever trains: the GPUs, or else one core. None if nothing that was read can tell work from a wait."""
+    if training.set_up.device == "cpu":  # on which loading data keeps a core busy too
+        return None if stalls.phase == "data" else evidence.mean_of([recording.host], "cpu_cores")
+    devices = evidence.working_devices(recording) or task_devices(recording)
+    busy_pct = evidence.mean_of(devices, "utilization_pct")
+    return None if busy_pct is None else busy_pct / 100
 
 
 def _stalled_gpus(recording: Recording) -> Iterator[Finding]:

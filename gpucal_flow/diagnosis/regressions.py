@@ -81,16 +81,18 @@ def _finding(measure: Measure, outcome: Outcome) -> Finding:
     if status != "warn":
         title = f"{kind.label} held" if measure.verdict == "same" else title
         return Finding(kind.id, status, title, message, evidence=evidence, topic=TOPIC)
-    message += _slower_phase(outcome) if measure.key == "step_time_s" else ""
+    message += _slower_phase(outcome, new - old) if measure.key == "step_time_s" else ""
     action, lost_gpu_s = _where_to_look(outcome.changes), _lost_gpu_s(measure, outcome)
     return Finding(kind.id, status, title, message, action, evidence=evidence, topic=TOPIC, lost_gpu_s=lost_gpu_s)
 
 
-def _slower_phase(outcome: Outcome) -> str:
+def _slower_phase(outcome: Outcome, slower_by_s: float) -> str:
+    """Phases are means and the step time is a median, so growth that only the means show may be a rare pause."""
     old, new = (run.training.phases_s if run.training else {} for run in (outcome.before, outcome.after))
     growth_s = {phase: new[phase] - old[phase] for phase in _PHASES if phase in old and phase in new}
     phase = max(growth_s, key=growth_s.__getitem__, default=None)
-    if phase is None or len(growth_s) < 2 or growth_s[phase] <= sum(growth_s.values()) / 2:
+    in_pauses_s = max(sum(growth_s.values()) - slower_by_s, 0)
+    if phase is None or len(growth_s) < 2 or growth_s[phase] - in_pauses_s <= slower_by_s / 2:
         return ""
     return f" Most of it is {_PHASES[phase]}: from {brief(old[phase])} to {brief(new[phase])}."
 

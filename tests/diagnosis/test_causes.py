@@ -122,6 +122,24 @@ def test_periodic_stalls_from_the_steps_or_from_the_gpus_alone():
     assert warned(run(checkpoints, 150, always, {"utilization_pct": 97})) == []  # a hand-written evaluation
 
 
+@pytest.mark.parametrize(
+    ("device", "cores", "phase", "status"),
+    [
+        ("cuda", 0.6, "other", "info"),
+        ("cuda", 1.0, "data", "warn"),
+        ("cpu", 1.0, "other", "info"),
+        ("cpu", 0.6, "other", "warn"),
+        ("cpu", 1.0, "data", "warn"),
+    ],
+    ids=["rollouts on an unread GPU", "its loader", "rollouts on a CPU", "a CPU's upload", "a CPU's loader"],
+)
+def test_without_gpu_readings_a_pause_warns_only_if_it_is_known_to_be_a_wait(device, cores, phase, status):
+    rank = loops.rank(1000, lambda step: {phase: 5} if step % 100 == 99 else {})
+    recording = run(loops.job(rank, device=device), 150, devices=[])
+    host = replace(recording.host, summary={"cpu_cores": Summary(150, 0, cores, 1, 1, 1)})
+    assert problems(judge(replace(recording, host=host)))["periodic-stalls"].status == status
+
+
 def test_a_stall_at_each_epoch_points_at_persistent_workers():
     rank = loops.rank(1000, lambda step: {"data": 5} if step % 100 == 99 else {})
     found = warned(run(loops.job(rank, loader_workers=4, persistent_workers=False), 150, lambda t_s: t_s % 15 > 10))
