@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.driver import FIRST_READING
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -43,7 +45,10 @@ def test_it_installs_and_runs_the_example(driver, tmp_path, kind):
     python = tmp_path / "venv" / "bin" / "python"
     work = tmp_path / "work"
     work.mkdir()
-    shutil.copy(ROOT / "examples" / "train_flow.py", work)
+    example = (ROOT / "examples" / "train_flow.py").read_text()
+    until_read = f"train_for(self.seconds); import os; os.system({FIRST_READING!r})"
+    (work / "train_flow.py").write_text(example.replace("train_for(self.seconds)", until_read))
+    driver.log_calls()
     options = {"cwd": work, "env": os.environ | {"USER": "tester"}}
     run(python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", requirement, **options)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,9 @@ from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.record.model import Context, State
 from gpucal_flow.record.recorder import FULL, Detail
 from gpucal_flow.training.job import Job
+
+# A large node's driver can take 20 s to start.
+_BRIEF_S = 30.0
 
 
 def profile(
@@ -106,6 +110,9 @@ class Run:
         if self._job:
             self._job.stop()
         if self._monitor:
+            # Work that ends before the driver has answered again must not turn its gate's verdict into "unknown".
+            if self._gate and self._gate.devices and time.monotonic() - self._monitor.origin_s < _BRIEF_S:
+                self._monitor.wait_until_read()
             self._monitor.stop()
         self._ending = ("failed" if failure else "finished", failure)
 

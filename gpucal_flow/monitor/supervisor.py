@@ -54,6 +54,7 @@ class Monitor:
         self._restart_wait_s = _FIRST_RESTART_S
         self._restart_at_s = 0.0
         self._suspect: object = None
+        self._hangs = 0
         self.call_times: dict[str, float] = {}
 
     def start(self) -> None:
@@ -84,7 +85,7 @@ class Monitor:
         """Wait until every GPU has been looked at, or for word that there is none. Slow is not broken."""
         recorder, timeout_s = self._recorder, self._settings.call_timeout_s
         with self._changed:
-            self._changed.wait_for(lambda: recorder.driver.state != "starting", 2 * timeout_s + _START_UP_S)
+            self._changed.wait_for(self._has_heard_from_the_driver, 2 * (timeout_s + _START_UP_S))
             self._changed.wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
 
     def polls(self) -> int:
@@ -100,6 +101,11 @@ class Monitor:
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self.origin_s
+
+    def _has_heard_from_the_driver(self) -> bool:
+        """A start that hung gets a second try: once may be a large node's first start, and twice is a fault."""
+        driver = self._recorder.driver
+        return driver.state != "starting" and (driver.problem != "driver-hang" or self._hangs > 1)
 
     def _run(self) -> None:
         try:
@@ -215,6 +221,7 @@ class Monitor:
         self._restart_wait_s = min(2 * self._restart_wait_s, _LONGEST_RESTART_S)
         began_s = call.started_s - self.origin_s if call else now_s
         self._record(Event(began_s, kind, detail, uuid, end_s=round(self._restart_at_s, 3)))
+        self._hangs += kind == "driver-hang"
         if not call or call.name in ("init", "count"):  # any other call will be set aside, and then we read
             self._record(Inventory(Driver("error", problem=kind, detail=detail)))
         with self._changed:

@@ -10,7 +10,7 @@ import pytest
 
 import gpucal_flow as gc
 from tests.support.airflows import Airflow
-from tests.support.driver import Script, uuid_of
+from tests.support.driver import FIRST_READING, Script, uuid_of
 from tests.support.waiting import problems
 
 pytestmark = [pytest.mark.compat, pytest.mark.xdist_group("dags-test"), pytest.mark.timeout(600)]
@@ -87,7 +87,7 @@ with DAG("d", params={"free": 10}):
     def square(size, ti=None): return size * size
     square.expand(size=sizes())
 
-    BashOperator(task_id="by_queue", queue="gpu", bash_command="sleep 1; echo {{ params.free }}")
+    BashOperator(task_id="by_queue", queue="gpu", bash_command=os.environ["FIRST_READING"] + "; echo {{ params.free }}")
     PythonOperator(task_id="by_queue_fails", queue="gpu", python_callable=fail)
     Copies(task_id="copies", queue="gpu", bash_command="")
     PythonOperator(task_id="not_chosen", python_callable=lambda: 1)
@@ -106,12 +106,15 @@ with DAG("alone"):  # on Airflow 2, a timeout ends the whole of `dags test`
 @pytest.fixture(scope="module")
 def ran(library, tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
+    script = Script(home / "script", library).gpus(2)
+    script.log_calls()
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
         airflow = Airflow(
             home,
             DAGS,
-            **Script(home / "script", library).gpus(2).environment,
+            **script.environment,
+            FIRST_READING=FIRST_READING,
             AIRFLOW__GPUCAL__PROFILE_QUEUES="cpu-big, gpu",
             AIRFLOW__GPUCAL__SKIP_OPERATORS="SlurmOperator",
             AIRFLOW__GPUCAL__INTERVAL="0.2",

@@ -9,7 +9,7 @@ import pytest
 
 import gpucal_flow as gc
 from tests.support.airflows import Airflow
-from tests.support.driver import H100, Script, uuid_of
+from tests.support.driver import FIRST_READING, H100, Script, uuid_of
 from tests.support.waiting import samplers, wait_for
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("standalone"), pytest.mark.timeout(600)]
@@ -52,7 +52,7 @@ with DAG("various"):
     def plain(): pass
     flaky(), shard.expand(number=[7, 8]), plain()
     BashOperator(task_id="remote", bash_command="gpucal run --xcom /dev/stdout -- sleep 1")
-    BashOperator(task_id="listened", queue="gpu", bash_command="sleep 1")
+    BashOperator(task_id="listened", queue="gpu", bash_command={FIRST_READING!r})
 
 with DAG("faults"):
     for name in ("killed", "marked", "terminated"):
@@ -75,6 +75,7 @@ with DAG("stall"):
 def airflow(library, tmp_path_factory, browser):
     home = tmp_path_factory.mktemp("standalone")
     script = Script(home / "script", library).gpus(2, H100, utilization="square 35 97 9 0.7").set(1, name=MARKUP)
+    script.log_calls()
     with Airflow(home, DAGS, **script.environment, AIRFLOW__GPUCAL__PROFILE_QUEUES="gpu").standalone(
         "/flow"
     ) as running:

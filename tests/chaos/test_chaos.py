@@ -24,7 +24,7 @@ def libraries(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory, libraries):
     """A real run, with no fan and with a stretch in which power could not be read, and its twin."""
-    during = [Step("await_readings"), Step("script", (0, {POWER: "error 999"})), Step("pause", (0.5,))]
+    during = [Step("await_readings", (60,)), Step("script", (0, {POWER: "error 999"})), Step("pause", (0.5,))]
     plan = replace(QUIET, interval_s=0.05, before=[Step("script", (0, {FAN: "error 3"}))], during=during)
     pair = outcomes(plan, tmp_path_factory.mktemp("sound"), libraries)
     assert list(violations(*pair)) == []

@@ -120,9 +120,9 @@ class Trial:
     def pause(self, seconds):
         time.sleep(seconds)
 
-    def await_readings(self):
+    def await_readings(self, patience_s=2):
         with contextlib.suppress(TimeoutError):  # a fault may have come first
-            self._wait("readings", lambda: "GetPowerUsage" in self._read("ledger"), 2)
+            self._wait("readings", lambda: "GetPowerUsage" in self._read("ledger"), patience_s)
 
     def script(self, subject, values):
         self.driver.set(subject, **values)

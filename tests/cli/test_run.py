@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import gpucal_flow as gc
+from tests.support.driver import FIRST_READING
 from tests.support.waiting import samplers, wait_for
 
 RUN = [sys.executable, "-m", "gpucal_flow", "run"]
@@ -23,9 +24,9 @@ sys.exit(40 + len(seen))"""
 
 def test_the_command_keeps_its_input_output_and_exit_code(driver, gpucal, tmp_path):
     files = ("--out", "p.json", "--html", "p.html", "--xcom", "x.json", "--samples", "s.csv")
-    done = gpucal(
-        "run", *files, "--interval", "0.1", "--", "sh", "-c", "cat; sleep 1; exit 3 # token=abc", input="in\n"
-    )
+    driver.log_calls()
+    script = f"cat; {FIRST_READING}; exit 3 # token=abc"
+    done = gpucal("run", *files, "--interval", "0.1", "--", "sh", "-c", script, input="in\n")
     assert (done.returncode, done.stdout) == (3, "in\n")
     assert "Busy: 80%" in done.stderr
     for name in ("p.json", "p.html", "x.json"):

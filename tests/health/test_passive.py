@@ -123,9 +123,15 @@ def test_pcie_generations_are_compared_only_as_seen_under_load(driver):
 
 
 def test_a_driver_that_keeps_hanging_fails(node, monkeypatch):
-    monkeypatch.setenv("GPUCAL_CALL_TIMEOUT", "0.5")
+    monkeypatch.setenv("GPUCAL_CALL_TIMEOUT", "3")  # longer than the check would otherwise go on
     node.fault("sys", "nvmlInitWithFlags", "hang")
-    assert verdicts(gc.check())["driver-hang"] == ("fail", "environment")
+    assert verdicts(gc.check(**QUICK))["driver-hang"] == ("fail", "environment")
+
+
+def test_a_driver_whose_first_start_hangs_is_read_on_its_second(node, monkeypatch):
+    monkeypatch.setenv("GPUCAL_CALL_TIMEOUT", "4")
+    node.fault("sys", "nvmlInitWithFlags", "hang once").fault("sys", "nvmlDeviceGetCount_v2", "sleep 3")
+    assert verdicts(gc.check(**QUICK)) == {"driver-hang": ("warn", "environment")}
 
 
 def test_no_gpu_fails_a_check_that_expects_one_and_nothing_measured_never_passes(no_driver):

@@ -224,7 +224,7 @@ def test_the_users_own_card_is_unchanged(driver, tmp_path):
 
 
 def test_without_a_gpu_the_step_runs_and_the_artifact_says_why(no_driver, tmp_path):
-    flow = Flow(tmp_path, one_step("@gpu_profile", "pass"))
+    flow = Flow(tmp_path, one_step("@gpu_profile", "wait_for_card()"))
     assert flow.run().count("No GPU was found") == 1
     count, data = flow.ask(f"[{TASK}.data.gpu_profile_num_gpus, {TASK}.data.gpu_profile_data]")
     assert (count, data["devices"], data["driver_version"]) == (0, [], "unknown")

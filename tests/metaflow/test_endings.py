@@ -2,11 +2,13 @@
 
 import pytest
 
+from tests.support.driver import FIRST_READING
 from tests.support.flows import Flow, one_step
 from tests.support.waiting import samplers, wait_for
 
 pytestmark = pytest.mark.compat
 TASK = "run['start'].task"
+UNTIL_READ = f"os.system({FIRST_READING!r})"
 ARTIFACT_AND_CARD = f"[{TASK}['gpu_profile_data'].data['gpucal'], get_cards({TASK})[0].get_data()['data']]"
 
 
@@ -15,13 +17,14 @@ ARTIFACT_AND_CARD = f"[{TASK}['gpu_profile_data'].data['gpucal'], get_cards({TAS
     [
         ("", "raise KeyError('mine')", False, "KeyError: 'mine'"),
         ("@catch(var='caught')", "raise KeyError('mine')", True, "KeyError: 'mine'"),
-        ("@timeout(seconds=3)", "time.sleep(100)", False, "TimeoutException"),
+        ("@timeout(seconds=200)", "signal.alarm(1); time.sleep(100)", False, "TimeoutException"),
         ("", "sys.exit(3)", False, "SystemExit: 3"),
     ],
     ids=["exception", "catch", "timeout", "exit"],
 )
 def test_the_artifact_and_a_finished_card_survive(driver, tmp_path, decorators, body, succeeds, error):
-    flow = Flow(tmp_path, one_step(f"{decorators} @gpu_profile", f"time.sleep(1)\n{body}"))
+    driver.log_calls()
+    flow = Flow(tmp_path, one_step(f"{decorators} @gpu_profile", f"{UNTIL_READ}\n{body}"))
     assert "gpucal: Busy" in flow.run(succeeds=succeeds)
     for profile in flow.ask(ARTIFACT_AND_CARD):
         assert profile["state"] == "failed"
@@ -63,7 +66,8 @@ def test_after_a_kill_catchs_last_attempt_keeps_the_killed_attempts_data(driver,
 
 
 def test_a_failing_card_store_costs_one_warning_and_not_the_step(driver, tmp_path):
-    flow = Flow(tmp_path, one_step("@gpu_profile", "time.sleep(2)"))
+    driver.log_calls()
+    flow = Flow(tmp_path, one_step("@gpu_profile", f"{UNTIL_READ}\ntime.sleep(2)  # for a second refresh to fail"))
     (tmp_path / ".metaflow").mkdir()
     (tmp_path / ".metaflow" / "mf.cards").write_text("a file where the folder should be")
     output = flow.run()
@@ -79,8 +83,9 @@ def test_forked_workers_and_a_change_of_directory_do_no_harm(driver, tmp_path):
             self.total = sum(pool.map(abs, [-1, -2]))
         home = os.getcwd()
         os.chdir("/")
-        time.sleep(2)
+        time.sleep(2)  # for a refresh to be written from here
         os.chdir(home)
+        wait_for_card()
     """
     flow = Flow(tmp_path, one_step("@gpu_profile", body))
     assert flow.run().count("gpucal: Busy") == 1

@@ -23,7 +23,8 @@ JOIN = "run['join'].task"
 @pytest.fixture
 def nodes(driver, library, tmp_path):
     Script(tmp_path / "gpu01", library).gpus(2, H100 | IDLE)
-    Script(tmp_path / "gpu02", library).gpus(2, H100 | IDLE).set(1, remap_failed=1)
+    sick = Script(tmp_path / "gpu02", library).gpus(2, H100 | IDLE).set(1, remap_failed=1)
+    sick.fault("sys", "nvmlInitWithFlags", "sleep 2")  # as a real driver can: an empty step is over before then
 
 
 def failures(verdict):

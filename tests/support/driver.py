@@ -3,11 +3,15 @@
 import importlib.util
 import os
 import re
+import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 SOURCE = Path(__file__).with_name("scripted_nvml.c")
+# A shell command that ends once the work has been seen. It needs `Script.log_calls()`.
+FIRST_READING = shlex.join([sys.executable, "-S", str(SOURCE.with_name("first_reading.py"))])
 
 # Figures as nvidia-smi reports them for these cards; the load is made up.
 L4 = {

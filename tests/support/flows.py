@@ -19,12 +19,13 @@ import gpucal_flow as gc
 from gpucal_flow import gpu_profile, gpu_profile_all
 
 def wait_for_card(samples=1):
-    '''Until this attempt's stored card has readings.'''
+    '''Until this attempt's stored card has that many readings, or says that there is no GPU.'''
     from gpucal_flow.stores.metaflow_tasks import latest_card
     while True:
         card = latest_card(Task(current.pathspec), current.retry_count)
-        if card and card["context"]["attempt"] == current.retry_count and card["devices"]:
-            if card["devices"][0]["summary"].get("power_w", {}).get("count", 0) >= samples:
+        if card and card["context"]["attempt"] == current.retry_count:
+            read = card["devices"] and card["devices"][0]["summary"].get("power_w", {}).get("count", 0) >= samples
+            if read or card["driver"]["state"] == "absent":
                 return
         time.sleep(0.1)
 """
