@@ -1,36 +1,48 @@
 """What timing a training step adds to it, on the CPU."""
 
-import contextlib
 import sys
 import time
-from statistics import median
+from statistics import median, quantiles
 
 import torch
 
 import gpucal_flow as gc
+from tests.support.waiting import until
 
-STEPS, ROUNDS, BUDGET_US = 500, 40, 30
+# The steps that are counted hold whole batches of the tracker's folding, and rounds are short so that the two halves
+# of each meet a machine of the same speed.
+WARM_UP_STEPS, STEPS, ROUNDS, BUDGET_US = 100, 256, 100, 30
 
 
-def step_us(watch):
+def step_us():
     """The smallest step that has all three edges, so that ours is a large part of it."""
     weight = torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0)
-    with watch:
-        times = []
-        for batch in torch.utils.data.DataLoader([weight.detach()] * STEPS, batch_size=None):
-            (weight * batch).backward()
-            optimizer.step()
-            times.append(time.thread_time())
-    return 1e6 * (times[-1] - times[100]) / (STEPS - 101)
+    times = []
+    for batch in torch.utils.data.DataLoader([weight.detach()] * (WARM_UP_STEPS + STEPS), batch_size=None):
+        (weight * batch).backward()
+        optimizer.step()
+        times.append(time.thread_time())
+    return 1e6 * (times[-1] - times[-1 - STEPS]) / STEPS
+
+
+def one_round():
+    with gc.profile(interval=60) as watch:
+        # A sampler's start slows the core beside it. That is paid once a run, and `side_by_side` reports it.
+        until(watch, lambda profile: profile.to_dict()["driver"]["state"] != "starting")
+        watched_us = step_us()
+    assert watch.result.to_dict()["training"]["phases_s"].keys() >= {"data", "backward", "optimizer"}
+    return step_us(), watched_us
 
 
 def main():
     torch.set_num_threads(1)
-    pairs = [(step_us(contextlib.nullcontext()), step_us(gc.profile(interval=60))) for _ in range(ROUNDS)]
-    alone, added = median(a for a, _ in pairs), median(b - a for a, b in pairs)
+    rounds = [one_round() for _ in range(ROUNDS)]
+    alone = median(alone for alone, _ in rounds)
+    low, added, high = quantiles(watched - alone for alone, watched in rounds)
     print(
-        f"A step of {alone:.0f} us takes {added:.1f} us more (x{1 + added / alone:.2f}); the budget is {BUDGET_US} us."
+        f"A step of {alone:.0f} us takes {added:.1f} us more (x{1 + added / alone:.2f}; half of the rounds: "
+        f"{low:.0f} to {high:.0f} us). The budget is {BUDGET_US} us."
     )
     return added > BUDGET_US
 

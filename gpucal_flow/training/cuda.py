@@ -47,6 +47,7 @@ class CudaClock:
             with self._cuda.device(self._device):  # or torch before 2.4 starts CUDA on the current device too
                 self._read_finished_steps()
         if count >= WARM_UP_STEPS and self._chance.random() < (_EARLY_SHARE if count < _EARLY_STEPS else _LATER_SHARE):
+            self._tracker.catch_up()  # now, or the first phase would be charged with it
             # One stream for the whole step: a prefetcher may fetch on its own, which does not wait for the work.
             self._stream, self._tracker.on_edge = self._cuda.current_stream(self._device), self._record
             self._record("")

@@ -5,9 +5,9 @@ The Hugging Face Trainer and Lightning go through the same three. torch is hande
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from threading import get_ident
 from typing import Any
 
 from gpucal_flow.record.errors import describe
@@ -15,18 +15,21 @@ from gpucal_flow.record.training import Rank
 from gpucal_flow.training import internals
 from gpucal_flow.training.cuda import Allocator, CudaClock
 from gpucal_flow.training.observer import Observer
-from gpucal_flow.training.tracker import Tracker
+from gpucal_flow.training.timeline import LAST_LEAVE, LEAVE
+from gpucal_flow.training.tracker import MOST_QUEUED, Tracker
 
 _Function = Callable[..., Any]
+_hidden = functools.partial(internals.hidden_from_compiler, recursive=True)
 
 
 class TorchHooks:
-    def __init__(self, torch: Any, tracker: Tracker, on_step: Callable[[], None]) -> None:
+    def __init__(self, torch: Any, tracker: Tracker, on_news: Callable[[], None]) -> None:
+        """`on_news` is called when there is first something to report: a step, or a gap."""
         self.gap: str | None = None
         self.observer = Observer(torch)
         self._torch = torch
         self._tracker = tracker
-        self._on_step = on_step
+        self._on_news = on_news
         self._undo = contextlib.ExitStack()
         self._is_on = False
         self._allocator: Allocator | None = None
@@ -80,86 +83,109 @@ class TorchHooks:
     def _install(self) -> None:
         torch, optimizers = self._torch, internals.optimizer_module()
         self._allocator = self._allocator or Allocator(torch.cuda)
-        loader = torch.utils.data.DataLoader
-        self._wrap(loader, "__init__", None, lambda arguments, _: self.observer.loader_made(arguments[0]))
-        self._wrap(loader, "__iter__", "data", None)
-        self._wrap(internals.loader_iterator_class(), "__next__", "data", self._fetched)
-        self._wrap(torch.autograd, "backward", "backward", None)
+        loader, iterator = torch.utils.data.DataLoader, internals.loader_iterator_class()
+        self._patch(loader, "__init__", self._noting_its_place(loader.__init__))
+        self._patch(loader, "__iter__", self._timed(loader.__iter__, "data"))
+        self._patch(iterator, "__next__", self._timed(iterator.__next__, "data", _hidden(self._samples_in)))
+        self._patch(torch.autograd, "backward", self._timed(torch.autograd.backward, "backward"))
         for register, hook in (
             (optimizers.register_optimizer_step_pre_hook, self._optimizer_began),
             (optimizers.register_optimizer_step_post_hook, self._optimizer_ended),
         ):
-            self._undo.callback(register(self._guarded(hook)).remove)
+            self._undo.callback(register(_hidden(hook)).remove)
 
-    def _wrap(self, owner: Any, name: str, phase: str | None, after: _Function | None) -> None:
+    def _patch(self, owner: Any, name: str, wrapper: _Function) -> None:
         original = getattr(owner, name)
-        enter, leave = self._guarded(self._tracker.enter), self._guarded(after or self._tracker.leave)
-
-        @functools.wraps(original)
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            counts, result = phase and enter(phase), None
-            try:
-                result = original(*arguments, **options)
-            finally:
-                if counts or (phase is None and not sys.exc_info()[0]):
-                    leave(arguments, result) if after else leave()
-            return result
-
         # Not recursive: whether the compiler sees what torch calls from here is none of our business.
-        patched = internals.hidden_from_compiler(wrapper, recursive=False)
+        patched = internals.hidden_from_compiler(functools.wraps(original)(wrapper), recursive=False)
         setattr(owner, name, patched)
 
         @self._undo.callback
-        def unwrap() -> None:
+        def unpatch() -> None:
             if getattr(owner, name) is patched:  # under someone else's wrapper, ours stays and passes calls through
                 setattr(owner, name, original)
 
-    def _guarded(self, function: _Function) -> _Function:
-        def guarded(*arguments: Any) -> Any:
-            try:
-                return function(*arguments) if self._is_on else None
-            except internals.FAULTS as error:
-                self._give_up(error)
+    def _noting_its_place(self, original: _Function) -> _Function:
+        guarded = _hidden(self._guarded)
 
-        return internals.hidden_from_compiler(guarded, recursive=True)
+        def wrapper(loader: Any, /, *arguments: Any, **options: Any) -> None:
+            original(loader, *arguments, **options)
+            guarded(self.observer.loader_made, loader)
+
+        return wrapper
+
+    def _timed(self, original: _Function, phase: str, samples_in: _Function | None = None) -> _Function:
+        """It queues its edges itself, because a call of `Tracker.enter` would cost as much again."""
+        tracker, edges, clock, guarded = self._tracker, self._tracker.edges, self._tracker.clock, _hidden(self._guarded)
+
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            edges.append((phase, clock(), get_ident(), None))
+            if tracker.on_edge:
+                guarded(tracker.catch_up)
+            samples = None
+            try:
+                result = original(*arguments, **options)
+                if samples_in:
+                    samples = samples_in(result, arguments[0])
+                return result
+            finally:
+                edges.append((LEAVE, clock(), get_ident(), samples))
+                if tracker.on_edge or len(edges) > MOST_QUEUED:
+                    guarded(tracker.catch_up)
+
+        return wrapper
+
+    def _guarded(self, function: _Function, *arguments: Any) -> Any:
+        try:
+            return function(*arguments) if self._is_on else None
+        except internals.FAULTS as error:
+            self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         self._is_on, self._tracker.on_edge = False, None
         self.gap = f"this torch could not be followed ({describe(error)})"
-        self._on_step()
+        self._on_news()
 
-    def _fetched(self, arguments: Any, batch: Any) -> None:
-        samples = None if batch is None else _size_of(batch, self._torch.Tensor)
-        self._tracker.leave(samples)
-        if self.observer.is_watching and samples is not None:
-            self.observer.batch_fetched(arguments[0], batch, samples)
+    def _samples_in(self, batch: Any, iterator: Any) -> int | None:
+        try:
+            samples = None if batch is None else _size_of(batch, self._torch.Tensor)
+            if self.observer.is_watching and samples is not None and self._tracker.is_the_loops_span():
+                self.observer.batch_fetched(iterator, batch, samples)
+            return samples
+        except internals.FAULTS as error:
+            self._give_up(error)
+            return None
 
     def _optimizer_began(self, optimizer: Any, arguments: Any, options: Any) -> None:
-        if self._optimizer_depth and internals.open_optimizer_steps() <= 1:  # the last one raised
-            self._optimizer_depth = 0
-            if self._is_timing_optimizer:
-                self._tracker.leave()
-        self._optimizer_depth += 1
-        if self._optimizer_depth == 1:
-            self._is_timing_optimizer = self._tracker.enter("optimizer")
+        tracker = self._tracker
+        if self._optimizer_depth:
+            if self._guarded(internals.open_optimizer_steps) != 1:
+                self._optimizer_depth += 1
+                return
+            self._guarded(tracker.leave)  # the last one raised
+        self._optimizer_depth = 1
+        tracker.edges.append(("optimizer", tracker.clock(), get_ident(), None))
+        if tracker.on_edge:
+            self._guarded(tracker.catch_up)
 
     def _optimizer_ended(self, optimizer: Any, arguments: Any, options: Any) -> None:
-        self._optimizer_depth = max(self._optimizer_depth - 1, 0)
-        if self._optimizer_depth:
+        if self._optimizer_depth > 1:
+            self._optimizer_depth -= 1
             return
-        if self._is_timing_optimizer:
-            self._tracker.leave()
-        if (self._leader != id(optimizer) or self._since_leader) and not self._leads(id(optimizer)):
-            return
-        if self._device is None:
-            self._meet(optimizer)
-        elif self.observer.is_watching:
-            self.observer.end()
-        if not self._tracker.is_by_hand:
-            self._tracker.end_step()
-            if self._cuda_clock:
-                self.step_ended()
-            self._on_step()
+        self._optimizer_depth, tracker = 0, self._tracker
+        leads = (self._leader == id(optimizer) and not self._since_leader) or self._leads(id(optimizer))
+        ends_a_step = leads and self._is_on and not tracker.is_by_hand
+        tracker.edges.append((LAST_LEAVE if ends_a_step else LEAVE, tracker.clock(), get_ident(), None))
+        tracker.count += ends_a_step
+        if tracker.on_edge or len(tracker.edges) > MOST_QUEUED:
+            self._guarded(tracker.catch_up)
+        if leads and self._device is None:
+            self._guarded(self._meet, optimizer)
+            self._on_news()
+        elif leads and self.observer.is_watching:
+            self._guarded(self.observer.end)
+        if ends_a_step and self._cuda_clock:
+            self.step_ended()
 
     def _leads(self, optimizer: int) -> bool:
         """Of several optimizers, as in a GAN, one ends the steps. Another takes over by stepping twice without it."""

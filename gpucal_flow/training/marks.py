@@ -43,15 +43,13 @@ def _marked(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _span(follower: Follower, name: str) -> Iterator[None]:
-    counts = False
     with contextlib.suppress(*internals.FAULTS):  # on a GPU, an edge records an event
-        counts = follower.tracker.enter(name)
+        follower.tracker.enter(name)
     try:
         yield
     finally:
         with contextlib.suppress(*internals.FAULTS):
-            if counts:
-                follower.tracker.leave()
+            follower.tracker.leave()
 
 
 @contextlib.contextmanager

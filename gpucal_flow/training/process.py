@@ -73,7 +73,8 @@ class Follower:
                 self._hooks.read_last_memory()
 
     def end_step_by_hand(self, samples: float | None) -> None:
-        self.tracker.end_step_by_hand(samples)
+        with contextlib.suppress(*internals.FAULTS):  # on a GPU, an edge records an event
+            self.tracker.end_step_by_hand(samples)
         if self._hooks:
             self._hooks.step_ended()
         self.has_news()

@@ -1,7 +1,7 @@
-"""Turns the edges of a training loop into steps and phases. It knows nothing of torch.
+"""Collects the edges of a training loop, and says what it has done so far.
 
-Time belongs to the innermost span that is open, and otherwise to "other". The forward pass has no
-edge of its own: it is whatever leads up to a backward pass, even inside an optimizer's closure.
+Edges are queued, and replayed many at once. Between two of torch's calls, none of our code is in the
+processor's cache, and each line costs several times what it does in a loop.
 """
 
 import time
@@ -11,117 +11,89 @@ from threading import RLock, get_ident
 
 from gpucal_flow.record.training import PHASES, Rank, Region
 from gpucal_flow.training.regions import RegionLog
-from gpucal_flow.training.step_log import WARM_UP_STEPS, StepLog
+from gpucal_flow.training.timeline import LEAVE, RESTART, STEP, Edge, Timeline
 
-# What happens inside these is part of them: a loader within a loader, a checkpoint's own backward pass.
-_OPAQUE = ("data", "backward")
-_MOST_MICRO_BATCHES = 1024
-_FOLD_EVERY = 64
-
-
-class _Step:
-    backwards = 0
-    longest_region: tuple[float, str | None] = (0.0, None)
-    ended_s = 0.0
-    samples: float | None = None
-
-    def __init__(self, began_s: float) -> None:
-        self.began_s = began_s
-        self.phases_s: dict[str, float] = {}
-        self.batches: list[int] = []
+MOST_QUEUED = 448  # 64 plain steps
 
 
 class Tracker:
-    """Edges come from the training thread. Any thread may take a snapshot."""
+    """Any thread may add an edge or take a snapshot."""
 
     def __init__(self, origin_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.count = 0
-        self.changes = 0
         self.is_by_hand = False
+        self.clock = clock
+        self.edges: deque[Edge] = deque(maxlen=16 * MOST_QUEUED)
+        """Whoever adds to it keeps `count`, and must `catch_up` if there is an `on_edge` or over MOST_QUEUED wait."""
         self.on_edge: Callable[[str], None] | None = None
         """Told the phase that has just ended, during a step that is timed on the GPU as well."""
         self._origin_s = origin_s
-        self._clock = clock
         self._lock = RLock()  # a signal handler may mark a region while we hold it
-        self._log = StepLog()
+        self._is_replaying = False
+        self._timeline = Timeline(clock(), get_ident())
         self._regions = RegionLog()
-        self._thread = get_ident()
-        self._open: list[str] = []
-        self._first_s: float | None = None
-        self._edge_s = clock()
-        self._step = _Step(self._edge_s)
-        self._ended: deque[_Step] = deque()
-        self._samples = 0.0
+        self._region_edges = 0
 
-    def enter(self, phase: str) -> bool:
-        """Returns whether the span counts, and so must be left. A prefetching thread's wait is not the loop's."""
-        spans = self._open
-        if get_ident() != self._thread or (spans and spans[-1] in _OPAQUE):
-            return False
-        if phase == "backward":
-            self._step.backwards += 1
-            self._spend("forward")
-        else:
-            self._spend(spans[-1] if spans else "other")
-        spans.append(phase)
-        return True
+    @property
+    def changes(self) -> int:
+        """Grows whenever a snapshot would have something new."""
+        return self.count + self._region_edges
+
+    def enter(self, phase: str) -> None:
+        self._add(phase, None)
 
     def leave(self, samples: int | None = None) -> None:
-        """`samples` is the size of the batch that was fetched, or 0 for one of unknown size."""
-        if self._open:
-            self._spend(self._open.pop())
-        if samples is not None:
-            batches = self._step.batches
-            batches.append(samples)
-            if len(batches) > 2 * _MOST_MICRO_BATCHES:  # inference, in which no step ever ends
-                del batches[:_MOST_MICRO_BATCHES]
-
-    def is_inside(self, phase: str) -> bool:
-        return phase in self._open
+        self._add(LEAVE, samples)
 
     def end_step(self, samples: float | None = None) -> None:
-        self._spend(self._open[-1] if self._open else "other")
-        step, self.count = self._step, self.count + 1
-        if self.count > WARM_UP_STEPS and get_ident() == self._thread:
-            step.ended_s, step.samples = self._edge_s, samples
-            self._ended.append(step)
-            if len(self._ended) >= _FOLD_EVERY:
-                self._fold()
-        elif self._first_s is None:
-            self._first_s = self._edge_s
-        self._begin_step()
+        self.count += 1
+        self._add(STEP, samples)
 
     def end_step_by_hand(self, samples: float | None) -> None:
         """From the first of these on, an optimizer ends no step."""
         if self.count and not self.is_by_hand:  # its optimizer has just counted this one
-            self._begin_step()
+            self._add(RESTART, None)
         else:
             self.end_step(samples)
         self.is_by_hand = True
 
+    def catch_up(self) -> None:
+        """Only the training thread tells `on_edge`: on another, an event would start CUDA on the wrong device."""
+        timeline = self._replayed()
+        if timeline.thread == get_ident():
+            phase, timeline.just_ended = timeline.just_ended, None
+            if phase and self.on_edge:
+                self.on_edge(phase)
+
+    def is_inside(self, phase: str) -> bool:
+        return phase in self._replayed().spans
+
+    def is_the_loops_span(self) -> bool:
+        """Whether the span that the caller is in counts: it is neither another thread's nor part of a fetch."""
+        return self._replayed().is_the_loops_span(get_ident())
+
     def open_region(self, name: str) -> str:
         with self._lock:
-            self.changes += 1
-            return self._regions.open(name, self._clock(), self.count)
+            self._region_edges += 1
+            return self._regions.open(name, self.clock(), self.count)
 
     def close_region(self, name: str) -> None:
         with self._lock:
-            self.changes += 1
-            took_s = self._regions.close(name, self._clock(), self.count)
-        if self._step.longest_region[0] < took_s <= self._clock() - self._step.began_s:
-            self._step.longest_region = (took_s, name)
+            self._region_edges += 1
+            took_s = self._regions.close(name, self.clock(), self.count)
+            self._replayed().region_closed(name, took_s, self.clock())
 
     def regions(self) -> list[Region]:
         with self._lock:
-            return self._regions.regions(self._clock(), self.count, self._origin_s)
+            return self._regions.regions(self.clock(), self.count, self._origin_s)
 
     def rank(self) -> Rank:
         with self._lock:
-            if self._first_s is None:
+            timeline = self._replayed()
+            if timeline.first_s is None:
                 return Rank()
-            self._fold()
-            log = self._log
-            first_s, last_s = (round(t_s - self._origin_s, 3) for t_s in (self._first_s, self._step.began_s))
+            log = timeline.log
+            first_s, last_s = (round(t_s - self._origin_s, 3) for t_s in (timeline.first_s, timeline.began_s))
             if not log.total_s:
                 return Rank(count=self.count, first_s=first_s, last_s=last_s)
             phases_s = log.phases.seconds()
@@ -134,31 +106,21 @@ class Tracker:
                 p90_s=round(log.percentile_s(0.9), 6),
                 longest_s=round(log.longest_s, 6),
                 phases_s={phase: phases_s[phase] for phase in PHASES if phase in phases_s and len(phases_s) > 1},
-                samples_per_s=round(self._samples / log.total_s, 3) or None,
+                samples_per_s=round(timeline.samples / log.total_s, 3) or None,
                 stalls=log.stalls(),
             )
 
-    def _spend(self, phase: str) -> None:
-        now_s, phases_s = self._clock(), self._step.phases_s
-        phases_s[phase] = phases_s.get(phase, 0.0) + now_s - self._edge_s
-        self._edge_s = now_s
-        if self.on_edge:
-            self.on_edge(phase)
+    def _add(self, what: str, samples: float | None) -> None:
+        self.edges.append((what, self.clock(), get_ident(), samples))
+        if self.on_edge or len(self.edges) > MOST_QUEUED:
+            self.catch_up()
 
-    def _begin_step(self) -> None:
-        self.changes += 1
-        self._thread = get_ident()
-        self._step = _Step(self._edge_s)
-
-    def _fold(self) -> None:
-        """Many at once: between two steps of real work, none of this is in the processor's cache."""
+    def _replayed(self) -> Timeline:
         with self._lock:
-            while self._ended:
-                step = self._ended.popleft()
-                step_s, phases_s, batches = step.ended_s - step.began_s, step.phases_s, step.batches
-                pause = step.longest_region[1] if step.longest_region[0] > step_s / 2 else None
-                if step.backwards and len(batches) > 2 * step.backwards + 2:  # batches that nothing was learnt from
-                    phases_s["other"] = phases_s.get("other", 0.0) + phases_s.pop("data", 0.0)
-                    pause = pause or "evaluation"
-                self._log.add(step_s, phases_s, pause)
-                self._samples += sum(batches[-step.backwards :]) if step.samples is None else step.samples
+            if not self._is_replaying:
+                try:
+                    self._is_replaying = True
+                    self._timeline.replay(self.edges)
+                finally:
+                    self._is_replaying = False
+        return self._timeline

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpucal_flow as gc
 from gpucal_flow.training import hooks, internals
+from gpucal_flow.training.process import followers
+from gpucal_flow.training.tracker import MOST_QUEUED
 from tests.support import training_job
 
 
@@ -95,6 +97,33 @@ def test_compiled_graphs_are_unchanged(whole_step, fallback, monkeypatch):
     torch._dynamo.utils.counters.clear()
     training = watch.result.to_dict()["training"]
     assert (training["count"], training["gap"], training["set_up"]["compiled"]) == (6, None, True)
+
+
+def test_each_edge_of_a_step_that_the_gpu_times_is_told_as_it_happens():
+    told, model = [], small()
+    model.register_forward_hook(lambda *_: told.append("(the model runs)"))
+    model[0].weight.register_hook(lambda _: told.append("(a gradient is made)"))
+    with gc.profile():
+        followers()[-1].tracker.on_edge = told.append
+        loop(model, steps=2)
+    step = ["other", "data", "(the model runs)", "forward", "(a gradient is made)", "backward", "other", "optimizer"]
+    assert told == ["other", "data", *step, *step, "other", "data"]
+
+
+def test_a_fault_in_the_gpus_clock_is_a_gap_and_the_training_goes_on():
+    def work():
+        followers()[-1].tracker.on_edge = lambda phase: [][0]
+        loop(small())
+
+    assert "IndexError" in training_of(work)["gap"]
+
+
+def test_inference_in_which_no_step_ends_keeps_little():
+    with gc.profile():
+        assert sum(1 for _ in DataLoader(torch.ones(10_000))) == 10_000
+        tracker = followers()[-1].tracker
+        assert len(tracker.edges) <= MOST_QUEUED + 1
+        assert len(tracker._timeline._batches) <= 2048
 
 
 def test_torch_false_leaves_the_loop_alone():

@@ -6,6 +6,12 @@ from gpucal_flow.record.training import Stalls
 from tests.support import loops
 
 
+def in_a_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
 def test_the_first_steps_are_left_out_of_the_times():
     rank = loops.rank(103, lambda step: {"forward": 60} if step < 2 else {})
     assert rank.phases_s == {"data": 0.001, "forward": 0.03, "backward": 0.06, "optimizer": 0.005, "other": 0.001}
@@ -36,11 +42,51 @@ def test_an_evaluations_batches_are_neither_samples_nor_a_wait():
 
 
 def test_a_prefetching_threads_wait_is_not_the_loops():
-    loop, counted = loops.Loop(), []
-    thread = threading.Thread(target=lambda: counted.append(loop.tracker.enter("data")))
-    thread.start()
-    thread.join()
-    assert counted == [False]
+    loop = loops.Loop()
+    for _ in range(10):
+        in_a_thread(lambda: loop.span("data", 0.5, 1000))
+        loop.step()
+    rank = loop.tracker.rank()
+    assert (rank.phases_s["data"], rank.phases_s["other"]) == (0.001, 0.501)
+    assert rank.samples_per_s == pytest.approx(32 / 0.597, rel=1e-3)
+
+
+def test_a_loader_within_a_loader_is_one_fetch():
+    loop = loops.Loop()
+    for _ in range(10):
+        loop.tracker.enter("data")
+        loop.span("data", 0.25, 1000)
+        loop.span("backward", 0.25)
+        loop.tracker.leave(8)
+        loop.span("backward", 0.5)
+        loop.tracker.end_step()
+    rank = loop.tracker.rank()
+    assert (rank.phases_s["data"], rank.phases_s["backward"], rank.samples_per_s) == (0.5, 0.5, 8)
+
+
+def test_a_span_that_another_thread_left_open_does_not_swallow_the_loop():
+    loop = loops.Loop()
+    loop.tracker.enter("data")
+    in_a_thread(lambda: [loop.step() for _ in range(10)])
+    assert loop.tracker.rank().phases_s == loops.rank(10).phases_s
+
+
+def test_when_snapshots_are_taken_changes_nothing():
+    loop = loops.Loop()
+    for _ in range(200):
+        loop.step()
+        in_a_thread(loop.tracker.rank)
+    assert loop.tracker.rank() == loops.rank(200)
+
+
+def test_an_edge_that_a_snapshot_replayed_is_still_told_and_only_on_the_training_thread():
+    tracker, told = loops.Loop().tracker, []
+    tracker.on_edge = lambda phase: told.append((phase, threading.get_ident()))
+    tracker.edges.append(("backward", 1.0, threading.get_ident(), None))
+    in_a_thread(lambda: (tracker.rank(), tracker.catch_up()))
+    tracker.catch_up()
+    tracker.catch_up()
+    assert told == [("forward", threading.get_ident())]
 
 
 def test_jobs_that_ran_one_after_the_other_are_not_added_up():
