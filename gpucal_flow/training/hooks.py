@@ -15,7 +15,7 @@ from gpucal_flow.record.training import Rank
 from gpucal_flow.training import internals
 from gpucal_flow.training.cuda import Allocator, CudaClock
 from gpucal_flow.training.observer import Observer
-from gpucal_flow.training.timeline import LAST_LEAVE, LEAVE
+from gpucal_flow.training.timeline import ENTER, LAST_LEAVE, LEAVE
 from gpucal_flow.training.tracker import MOST_QUEUED, Tracker
 
 _Function = Callable[..., Any]
@@ -37,7 +37,6 @@ class TorchHooks:
         self._device: Any = None
         self._identity: dict[str, Any] = {}
         self._optimizer_depth = 0
-        self._is_timing_optimizer = False
         self._leader: int | None = None
         self._since_leader: set[int] = set()
 
@@ -119,7 +118,9 @@ class TorchHooks:
         tracker, edges, clock, guarded = self._tracker, self._tracker.edges, self._tracker.clock, _hidden(self._guarded)
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
-            edges.append((phase, clock(), get_ident(), None))
+            if not self._is_on:
+                return original(*arguments, **options)
+            edges.append((ENTER, phase, clock(), get_ident(), None))
             if tracker.on_edge:
                 guarded(tracker.catch_up)
             samples = None
@@ -129,7 +130,7 @@ class TorchHooks:
                     samples = samples_in(result, arguments[0])
                 return result
             finally:
-                edges.append((LEAVE, clock(), get_ident(), samples))
+                edges.append((LEAVE, phase, clock(), get_ident(), samples))
                 if tracker.on_edge or len(edges) > MOST_QUEUED:
                     guarded(tracker.catch_up)
 
@@ -162,9 +163,9 @@ class TorchHooks:
             if self._guarded(internals.open_optimizer_steps) != 1:
                 self._optimizer_depth += 1
                 return
-            self._guarded(tracker.leave)  # the last one raised
+            self._guarded(tracker.leave, "optimizer")  # the last one raised
         self._optimizer_depth = 1
-        tracker.edges.append(("optimizer", tracker.clock(), get_ident(), None))
+        tracker.edges.append((ENTER, "optimizer", tracker.clock(), get_ident(), None))
         if tracker.on_edge:
             self._guarded(tracker.catch_up)
 
@@ -175,7 +176,7 @@ class TorchHooks:
         self._optimizer_depth, tracker = 0, self._tracker
         leads = (self._leader == id(optimizer) and not self._since_leader) or self._leads(id(optimizer))
         ends_a_step = leads and self._is_on and not tracker.is_by_hand
-        tracker.edges.append((LAST_LEAVE if ends_a_step else LEAVE, tracker.clock(), get_ident(), None))
+        tracker.edges.append((LAST_LEAVE if ends_a_step else LEAVE, "optimizer", tracker.clock(), get_ident(), None))
         tracker.count += ends_a_step
         if tracker.on_edge or len(tracker.edges) > MOST_QUEUED:
             self._guarded(tracker.catch_up)

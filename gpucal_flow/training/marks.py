@@ -49,7 +49,7 @@ def _span(follower: Follower, name: str) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(*internals.FAULTS):
-            follower.tracker.leave()
+            follower.tracker.leave(name)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ from collections import deque
 
 from gpucal_flow.training.step_log import WARM_UP_STEPS, StepLog
 
-Edge = tuple[str, float, int, float | None]
-"""What happened, when, on which thread, and to how many samples. A phase's name opens a span of that phase."""
+Edge = tuple[str, str, float, int, float | None]
+"""What happened, to a span of which phase, when, on which thread, and with how many samples."""
+ENTER = "enter"
 LEAVE = "leave"
 """Closes a span. Its samples are the size of the batch that was fetched, or 0 for one of unknown size."""
 STEP = "step"
@@ -32,9 +33,9 @@ class Timeline:
         self.samples = 0.0
         self.first_s: float | None = None
         self.thread = thread
-        self.spans = ["other"]
         self.just_ended: str | None = None
         """The phase that the latest edge ended."""
+        self._spans = [("", "other")]  # the open ones: each one's phase, and the phase that its time counts as
         self._steps = 0
         self.began_s = self._edge_s = now_s
         # Of the step under way.
@@ -44,12 +45,12 @@ class Timeline:
         self._longest_region: tuple[float, str | None] = (0.0, None)
 
     def replay(self, edges: deque[Edge]) -> None:
-        spans = self.spans
+        spans = self._spans
         while edges:
-            what, t_s, thread, samples = edges.popleft()
-            phase, ends_a_step = spans[-1], what in (STEP, LAST_LEAVE)
+            what, name, t_s, thread, samples = edges.popleft()
+            phase, ends_a_step = spans[-1][1], what in (STEP, LAST_LEAVE)
             if ends_a_step:
-                if what == LAST_LEAVE and len(spans) > 1:
+                if what == LAST_LEAVE and spans[-1][0] == name:
                     spans.pop()
             elif what == RESTART:
                 self._begin_step(thread)
@@ -57,18 +58,20 @@ class Timeline:
             elif thread != self.thread:
                 continue
             elif what == LEAVE:
-                if len(spans) > 1:  # or it was opened before this thread was followed
+                if spans[-1][0] == name:
                     spans.pop()
-                if spans[-1] in _OPAQUE:
+                else:
+                    self._unwind(name)
+                if spans[-1][1] in _OPAQUE:
                     continue
                 if samples is not None:
                     self._batches.append(samples)
             elif phase in _OPAQUE:
-                spans.append(phase)
+                spans.append((name, phase))
                 continue
             else:
-                spans.append(what)
-                if what == "backward":
+                spans.append((name, name))
+                if name == "backward":
                     phase = "forward"
                     self._backwards += 1
             self._phases_s[phase] = self._phases_s.get(phase, 0.0) + t_s - self._edge_s
@@ -78,12 +81,20 @@ class Timeline:
         if len(self._batches) > 2 * _MOST_MICRO_BATCHES:  # inference, in which no step ever ends
             del self._batches[:-_MOST_MICRO_BATCHES]
 
+    def is_inside(self, phase: str) -> bool:
+        return any(counts_as == phase for _, counts_as in self._spans)
+
     def is_the_loops_span(self, thread: int) -> bool:
-        return thread == self.thread and not any(phase in _OPAQUE for phase in self.spans[:-1])
+        return thread == self.thread and not any(counts_as in _OPAQUE for _, counts_as in self._spans[:-1])
 
     def region_closed(self, name: str, took_s: float, now_s: float) -> None:
         if self._longest_region[0] < took_s <= now_s - self.began_s:
             self._longest_region = (took_s, name)
+
+    def _unwind(self, name: str) -> None:
+        """Closes a span, if we saw it open, and all within it, such as an optimizer that raised."""
+        if depths := [depth for depth, (opened, _) in enumerate(self._spans) if opened == name]:
+            del self._spans[depths[-1] :]
 
     def _end_step(self, thread: int, samples: float | None) -> None:
         self._steps += 1
@@ -101,6 +112,6 @@ class Timeline:
 
     def _begin_step(self, thread: int) -> None:
         if thread != self.thread:
-            self.thread, self.spans[1:] = thread, []
+            self.thread, self._spans[1:] = thread, []
         self.began_s = self._edge_s
         self._phases_s, self._batches, self._backwards, self._longest_region = {}, [], 0, (0.0, None)

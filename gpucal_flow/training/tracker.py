@@ -11,9 +11,9 @@ from threading import RLock, get_ident
 
 from gpucal_flow.record.training import PHASES, Rank, Region
 from gpucal_flow.training.regions import RegionLog
-from gpucal_flow.training.timeline import LEAVE, RESTART, STEP, Edge, Timeline
+from gpucal_flow.training.timeline import ENTER, LEAVE, RESTART, STEP, Edge, Timeline
 
-MOST_QUEUED = 448  # 64 plain steps
+MOST_QUEUED = 384  # 64 plain steps
 
 
 class Tracker:
@@ -40,19 +40,19 @@ class Tracker:
         return self.count + self._region_edges
 
     def enter(self, phase: str) -> None:
-        self._add(phase, None)
+        self._add(ENTER, phase)
 
-    def leave(self, samples: int | None = None) -> None:
-        self._add(LEAVE, samples)
+    def leave(self, phase: str, samples: int | None = None) -> None:
+        self._add(LEAVE, phase, samples)
 
     def end_step(self, samples: float | None = None) -> None:
         self.count += 1
-        self._add(STEP, samples)
+        self._add(STEP, samples=samples)
 
     def end_step_by_hand(self, samples: float | None) -> None:
         """From the first of these on, an optimizer ends no step."""
         if self.count and not self.is_by_hand:  # its optimizer has just counted this one
-            self._add(RESTART, None)
+            self._add(RESTART)
         else:
             self.end_step(samples)
         self.is_by_hand = True
@@ -66,7 +66,7 @@ class Tracker:
                 self.on_edge(phase)
 
     def is_inside(self, phase: str) -> bool:
-        return phase in self._replayed().spans
+        return self._replayed().is_inside(phase)
 
     def is_the_loops_span(self) -> bool:
         """Whether the span that the caller is in counts: it is neither another thread's nor part of a fetch."""
@@ -110,8 +110,8 @@ class Tracker:
                 stalls=log.stalls(),
             )
 
-    def _add(self, what: str, samples: float | None) -> None:
-        self.edges.append((what, self.clock(), get_ident(), samples))
+    def _add(self, what: str, phase: str = "", samples: float | None = None) -> None:
+        self.edges.append((what, phase, self.clock(), get_ident(), samples))
         if self.on_edge or len(self.edges) > MOST_QUEUED:
             self.catch_up()
 

@@ -16,7 +16,7 @@ class Loop:
     def span(self, phase, seconds, samples=None):
         self.tracker.enter(phase)
         self.now_s += seconds
-        self.tracker.leave(samples)
+        self.tracker.leave(phase, samples)
 
     def step(self, data=0.001, forward=0.03, backward=0.06, optimizer=0.005, other=0.001):
         self.now_s += other

@@ -1,6 +1,11 @@
+import sys
+
 import pytest
 
 
 @pytest.fixture(autouse=True)
 def one_thread_and_no_gpu(no_driver, monkeypatch):
+    """On a busy machine, torch's threads wait for each other for longer than any planted delay."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)

@@ -72,7 +72,7 @@ def on_a_queue(fetch_s, capturing=False, fetch_on="main"):
         tracker.enter("backward")
         loop.now_s = queue.free_at_s  # as loss.item() does
         queue.launch(0.06)
-        tracker.leave()
+        tracker.leave("backward")
         tracker.end_step()
         clock.step_ended()
     return clock.describe(tracker.rank()), queue, clock

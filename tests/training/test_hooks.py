@@ -126,6 +126,15 @@ def test_inference_in_which_no_step_ends_keeps_little():
         assert len(tracker._timeline._batches) <= 2048
 
 
+def test_under_someone_elses_wrapper_ours_stays_and_does_nothing_after_the_watch(monkeypatch):
+    iterator = internals.loader_iterator_class()
+    monkeypatch.setattr(iterator, "__next__", iterator.__next__)  # so that it is put back
+    with gc.profile():
+        ours, tracker = iterator.__next__, followers()[-1].tracker
+        iterator.__next__ = lambda self: ours(self)
+    assert (len(list(DataLoader(torch.ones(5)))), len(tracker.edges)) == (5, 0)
+
+
 def test_torch_false_leaves_the_loop_alone():
     assert training_of(lambda: loop(small()), torch=False) is None
 

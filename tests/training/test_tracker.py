@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from gpucal_flow.record.training import Stalls
+from gpucal_flow.training.timeline import ENTER
 from tests.support import loops
 
 
@@ -57,7 +58,7 @@ def test_a_loader_within_a_loader_is_one_fetch():
         loop.tracker.enter("data")
         loop.span("data", 0.25, 1000)
         loop.span("backward", 0.25)
-        loop.tracker.leave(8)
+        loop.tracker.leave("data", 8)
         loop.span("backward", 0.5)
         loop.tracker.end_step()
     rank = loop.tracker.rank()
@@ -68,6 +69,17 @@ def test_a_span_that_another_thread_left_open_does_not_swallow_the_loop():
     loop = loops.Loop()
     loop.tracker.enter("data")
     in_a_thread(lambda: [loop.step() for _ in range(10)])
+    assert loop.tracker.rank().phases_s == loops.rank(10).phases_s
+
+
+@pytest.mark.parametrize("around", ["forward", "backward"])
+def test_an_optimizer_that_raised_ends_with_the_span_around_it(around):
+    loop = loops.Loop()
+    loop.tracker.enter(around)
+    loop.tracker.enter("optimizer")
+    loop.tracker.leave(around)
+    for _ in range(10):
+        loop.step()
     assert loop.tracker.rank().phases_s == loops.rank(10).phases_s
 
 
@@ -82,7 +94,7 @@ def test_when_snapshots_are_taken_changes_nothing():
 def test_an_edge_that_a_snapshot_replayed_is_still_told_and_only_on_the_training_thread():
     tracker, told = loops.Loop().tracker, []
     tracker.on_edge = lambda phase: told.append((phase, threading.get_ident()))
-    tracker.edges.append(("backward", 1.0, threading.get_ident(), None))
+    tracker.edges.append((ENTER, "backward", 1.0, threading.get_ident(), None))
     in_a_thread(lambda: (tracker.rank(), tracker.catch_up()))
     tracker.catch_up()
     tracker.catch_up()
