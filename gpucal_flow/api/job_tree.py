@@ -42,7 +42,8 @@ class JobTree:
         return sorted(self._alive())
 
     def _signal(self, number: int) -> set[int]:
-        for pid in (pids := self._alive()):
+        pids = self._alive()
+        for pid in sorted(pids, key=lambda pid: pid != self._process.pid):  # or it might replace a worker that dies
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
         return pids

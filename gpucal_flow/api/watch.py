@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from gpucal_flow.record.recorder import FULL, Detail
 from gpucal_flow.training.job import Job
 
 # A large node's driver can take 20 s to start.
-_BRIEF_S = 30.0
+_LATEST_FIRST_READING_S = 25.0
 
 
 def profile(
@@ -109,12 +108,14 @@ class Run:
     def stop(self, failure: str | None) -> None:
         if self._job:
             self._job.stop()
-        if self._monitor:
-            # Work that ends before the driver has answered again must not turn its gate's verdict into "unknown".
-            if self._gate and self._gate.devices and time.monotonic() - self._monitor.origin_s < _BRIEF_S:
-                self._monitor.wait_until_read()
-            self._monitor.stop()
-        self._ending = ("failed" if failure else "finished", failure)
+        try:
+            # Work that is done before the driver has answered again must not turn its gate's verdict into "unknown".
+            if self._monitor and self._gate and self._gate.devices and not failure:
+                self._monitor.wait_until_read(_LATEST_FIRST_READING_S)
+        finally:
+            if self._monitor:
+                self._monitor.stop()
+            self._ending = ("failed" if failure else "finished", failure)
 
     def is_in_a_fork(self) -> bool:
         """A forked worker inherits our objects, with their locks held and none of their threads."""

@@ -150,7 +150,8 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
 def _busy_share(recording: Recording, training: Training, stalls: Stalls) -> float | None:
     """Of whatever trains: the GPUs, or else one core. None if nothing that was read can tell work from a wait."""
     if training.set_up.device == "cpu":  # on which loading data keeps a core busy too
-        return None if stalls.phase == "data" else evidence.mean_of([recording.host], "cpu_cores")
+        cores = None if stalls.phase == "data" else evidence.mean_of([recording.host], "cpu_cores")
+        return cores and cores / min(recording.host.cpu_limit_cores or 1, 1)
     devices = evidence.working_devices(recording) or task_devices(recording)
     busy_pct = evidence.mean_of(devices, "utilization_pct")
     return None if busy_pct is None else busy_pct / 100

@@ -1,9 +1,11 @@
 """The monitor: a thread that keeps a sampler running and folds what it sends. It never calls the driver."""
 
+import math
 import os
 import queue
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -81,12 +83,19 @@ class Monitor:
         """Only simulated GPUs need telling that a burn has begun."""
         self._inbox.put((None, LOAD_BEGINS))
 
-    def wait_until_read(self) -> None:
-        """Wait until every GPU has been looked at, or for word that there is none. Slow is not broken."""
+    def wait_until_read(self, latest_s: float = math.inf) -> None:
+        """Wait until every GPU has been looked at, or for word that there is none. Slow is not broken.
+
+        `latest_s` is the time into the run at which to give up in any case.
+        """
         recorder, timeout_s = self._recorder, self._settings.call_timeout_s
+
+        def wait_for(condition: Callable[[], bool], seconds: float) -> None:
+            self._changed.wait_for(condition, min(seconds, latest_s - self._elapsed_s()))
+
         with self._changed:
-            self._changed.wait_for(self._has_heard_from_the_driver, 2 * (timeout_s + _START_UP_S))
-            self._changed.wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
+            wait_for(self._has_heard_from_the_driver, 2 * (timeout_s + _START_UP_S))
+            wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
 
     def polls(self) -> int:
         """How many times the GPUs have been polled."""

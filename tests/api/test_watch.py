@@ -6,9 +6,14 @@ import sys
 import pytest
 
 import gpucal_flow as gc
-from gpucal_flow.api.watch import alarm_paused
+from gpucal_flow.api.criteria import resolve_criteria
+from gpucal_flow.api.watch import Run, alarm_paused
+from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.monitor.supervisor import Monitor
+from gpucal_flow.record.model import Context
 from tests.support import simulation
-from tests.support.waiting import has_read, samplers, until
+from tests.support.driver import IDLE
+from tests.support.waiting import has_read, samplers, until, wait_for
 
 
 def test_the_works_exception_is_its_own_and_the_profile_records_it(driver):
@@ -111,3 +116,29 @@ def test_a_missing_extra_gives_the_command_that_installs_it(no_driver, package, 
     code = f"import sys; sys.modules[{package!r}] = None\n{use}"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
     assert error.endswith(f"pip install 'gpucal-flow[{extra}]'\n")
+
+
+@pytest.fixture
+def gated_then_hung(driver):
+    """A run whose gate has passed, and whose driver has stopped answering since."""
+    driver.gpus(1, **IDLE)
+    run = Run(resolve_settings(None, None), Context(), resolve_criteria({"sustained_s": 0}))
+    assert run.gate(print) is None
+    driver.fault("sys", "nvmlInitWithFlags", "hang")
+    run.start()
+    return run
+
+
+@pytest.mark.parametrize(("failure", "latest_s"), [("TimeoutException", 1000), (None, 1)], ids=["failed", "succeeded"])
+def test_gated_work_does_not_wait_for_a_hung_driver_to_time_out(gated_then_hung, monkeypatch, failure, latest_s):
+    monkeypatch.setattr("gpucal_flow.api.watch._LATEST_FIRST_READING_S", latest_s)
+    gated_then_hung.stop(failure)
+    assert gated_then_hung.profile().to_dict()["driver"]["state"] == "starting"
+
+
+def test_ctrl_c_while_gated_work_waits_for_its_reading_still_ends_the_watch(gated_then_hung, driver, monkeypatch):
+    monkeypatch.setattr(Monitor, "wait_until_read", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        gated_then_hung.stop(None)
+    assert gated_then_hung.profile().to_dict()["state"] == "finished"
+    wait_for(lambda: not samplers(driver), 10)

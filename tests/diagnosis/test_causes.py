@@ -123,7 +123,7 @@ def test_periodic_stalls_from_the_steps_or_from_the_gpus_alone():
 
 
 @pytest.mark.parametrize(
-    ("device", "cores", "phase", "status"),
+    ("device", "share", "phase", "status"),
     [
         ("cuda", 0.6, "other", "info"),
         ("cuda", 1.0, "data", "warn"),
@@ -133,11 +133,12 @@ def test_periodic_stalls_from_the_steps_or_from_the_gpus_alone():
     ],
     ids=["rollouts on an unread GPU", "its loader", "rollouts on a CPU", "a CPU's upload", "a CPU's loader"],
 )
-def test_without_gpu_readings_a_pause_warns_only_if_it_is_known_to_be_a_wait(device, cores, phase, status):
+def test_without_gpu_readings_a_pause_warns_only_if_it_is_known_to_be_a_wait(device, share, phase, status):
     rank = loops.rank(1000, lambda step: {phase: 5} if step % 100 == 99 else {})
     recording = run(loops.job(rank, device=device), 150, devices=[])
-    host = replace(recording.host, summary={"cpu_cores": Summary(150, 0, cores, 1, 1, 1)})
-    assert problems(judge(replace(recording, host=host)))["periodic-stalls"].status == status
+    for limit, cores in ((16, share), (0.5, share / 2)):
+        host = replace(recording.host, cpu_limit_cores=limit, summary={"cpu_cores": Summary(150, 0, cores, 1, 1, 1)})
+        assert problems(judge(replace(recording, host=host)))["periodic-stalls"].status == status
 
 
 def test_a_stall_at_each_epoch_points_at_persistent_workers():

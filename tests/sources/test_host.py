@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -81,12 +82,18 @@ def test_a_real_childs_memory_and_cpu_are_counted(no_driver):
     def host(profile, key):
         return profile.to_dict()["host"]["summary"].get(key, {}).get("last", 0)
 
+    def others_cpu_s(profile):
+        """Not a share of a core, which depends on what else the machine is doing."""
+        cores = profile.to_dict()["host"]["summary"].get("cpu_cores", {"mean": 0, "covered_s": 0})
+        return cores["mean"] * cores["covered_s"] - (time.process_time() - our_cpu_s)
+
+    our_cpu_s = time.process_time()
     with gc.profile(interval=0.1) as watch:
         before = until(watch, lambda profile: host(profile, "memory_mib"))
         child = subprocess.Popen([sys.executable, "-c", "held = b'x' * 300 * 2**20\nwhile True: pass"])
         try:
             until(watch, lambda profile: host(profile, "memory_mib") > before + 280)
-            until(watch, lambda profile: host(profile, "cpu_cores") > 0.3)
+            until(watch, lambda profile: others_cpu_s(profile) > 1)
         finally:
             child.kill()
             child.wait()
