@@ -73,6 +73,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -e '.[metaflow]'
 	@touch $@
 
+# Compiling it all takes a minute, and most of it is never imported.
 .venv/.dev: requirements-dev.txt $(PACKAGING) | $(BIN)/python
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
 	@touch $@
