@@ -87,8 +87,10 @@ class TaskWatch:
         finally:
             if not run.is_in_a_fork():
                 with alarm_paused(), _logged("finish the GPU profile"):
-                    run.stop(failure)
-                    self.keep(run.profile())
+                    try:
+                        run.stop(failure)
+                    finally:  # SIGTERM may come while it waits for a reading
+                        self.keep(run.profile())
 
     def keep(self, profile: Profile) -> None:
         with alarm_paused():

@@ -121,9 +121,11 @@ class _WatchedTask:
         self._ended = True
         try:
             with alarm_paused():
-                self._run.stop(failure_of(error))
-                if profile := self._killed_attempt() if self._is_fallback else self._run.profile():
-                    self._keep(self._baseline.added_to(profile))
+                try:
+                    self._run.stop(failure_of(error))
+                finally:  # Ctrl-C may come while it waits for a reading
+                    if profile := self._killed_attempt() if self._is_fallback else self._run.profile():
+                        self._keep(self._baseline.added_to(profile))
         except Exception as fault:  # noqa: BLE001
             warn(f"the profile could not be finished ({describe(fault)})")
 

@@ -31,6 +31,7 @@ except ImportError:
     from airflow.operators.python import PythonOperator
     from airflow.sensors.python import PythonSensor
 from gpucal_flow.airflow import GpuCheckOperator as Check
+from gpucal_flow.monitor.supervisor import Monitor
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 NO_WAIT = {"retries": 1, "retry_delay": timedelta(0)}
@@ -52,6 +53,14 @@ def chatter(ti):
 def drain(context, profile):
     (HOME / "drained").write_text(f"{context['ti'].task_id} {profile.status}")
     raise RuntimeError("the callback is broken too")
+
+def be_terminated_in_the_wait_for_a_reading():
+    from airflow.exceptions import AirflowTaskTerminated
+    wait = Monitor.wait_until_read
+    def terminated(*_):
+        Monitor.wait_until_read = wait
+        raise AirflowTaskTerminated("SIGTERM")
+    Monitor.wait_until_read = terminated
 
 class SlurmOperator(PythonOperator): ...
 
@@ -98,6 +107,9 @@ def sleep_past_the_deadline():
     signal.setitimer(signal.ITIMER_REAL, 0.5)  # brings it forward: on a busy machine the gate takes a while
     time.sleep(60)
 
+with DAG("cut_short"):
+    Check(task_id="terminated", python_callable=be_terminated_in_the_wait_for_a_reading)
+
 with DAG("alone"):  # on Airflow 2, a timeout ends the whole of `dags test`
     Check(task_id="times_out", python_callable=sleep_past_the_deadline, execution_timeout=timedelta(minutes=4))
 """
@@ -125,7 +137,8 @@ def ran(library, tmp_path_factory):
             AIRFLOW__METRICS__METRICS_ALLOW_LIST=r"gpucal\..*callable",
         ).migrate()
         airflow.log = airflow.command("airflow", "dags", "test", "d").stdout
-        airflow.command("airflow", "dags", "test", "alone")
+        for dag_id in ("cut_short", "alone"):
+            airflow.command("airflow", "dags", "test", dag_id)
         statsd.setblocking(False)
         airflow.metrics = []
         with pytest.raises(BlockingIOError):  # noqa: PT012
@@ -191,6 +204,10 @@ def test_the_profile_is_pushed_when_the_work_fails(ran, task_id, error):
     assert ran.state(task_id)[0] == "failed"
     assert ran.xcom(task_id)["state"] == "failed"
     assert error in ran.xcom(task_id)["error"]
+
+
+def test_the_profile_is_pushed_when_the_task_is_terminated_just_after_its_work(ran):
+    assert (ran.state("terminated")[0], ran.xcom("terminated")["state"]) == ("failed", "finished")
 
 
 def test_under_dag_test_the_tasks_own_writes_are_not_disturbed(ran):

@@ -45,6 +45,15 @@ def test_a_passed_check_lets_the_body_run_and_its_file_travels_with_the_code(dri
     assert flow.ask(f"gc.load({TASK}).to_dict()['criteria']['skip']") == ["power-limit"]
 
 
+def test_ctrl_c_while_the_step_waits_for_its_first_reading_leaves_the_artifact(driver, tmp_path):
+    driver.set(0, **IDLE)
+    body = "Monitor.wait_until_read = lambda *_: signal.default_int_handler(signal.SIGINT, None)"
+    before = "from gpucal_flow.monitor.supervisor import Monitor"
+    flow = Flow(tmp_path, one_step("@gpu_profile(check='passive')", body, before))
+    flow.run(succeeds=False)
+    assert flow.ask(f"{TASK}['gpu_profile_data'].data['gpucal']['state']") == "finished"
+
+
 def test_a_burns_progress_is_on_the_live_card_and_in_the_log(driver, tmp_path):
     flow = Flow(tmp_path, one_step("@gpu_profile(check='burn',check_options={'burn_s':8})", "pass"))
     flow.environment["GPUCAL_SIMULATE"] = "healthy"
