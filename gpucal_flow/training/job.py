@@ -6,13 +6,14 @@ import os
 import shutil
 from pathlib import Path
 
+from gpucal_flow.record.bounded import parse_json, read_file
 from gpucal_flow.record.plain import from_plain
 from gpucal_flow.record.training import Training
 from gpucal_flow.training.merge import merged
 from gpucal_flow.training.process import WATCHES, Follower, followers
 
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
-_MOST_CHILDREN = 128
+_MOST_CHILDREN, _MOST_BYTES = 128, 2**20
 
 
 class Job:
@@ -51,7 +52,8 @@ class Job:
             paths = sorted(self._follower.folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
             for path in paths[:_MOST_CHILDREN]:
                 with contextlib.suppress(OSError, ValueError):
-                    found.append(from_plain(Training, json.loads(path.read_bytes())))
+                    text = read_file(path, _MOST_BYTES, "child's steps").decode()
+                    found.append(from_plain(Training, parse_json(text)))
         return found
 
 

@@ -77,6 +77,15 @@ def test_a_child_shows_while_it_runs_and_after_it_is_killed():
     assert not folder.exists()
 
 
+def test_a_childs_file_beyond_the_limits_is_left_out():
+    with gc.profile() as watch:
+        python(STEPS)
+        (whole,) = Path(json.loads(os.environ[process.WATCHES])[0][0]).glob("*.json")
+        whole.with_name("large.json").write_text(whole.read_text() + " " * 2**20)
+        whole.with_name("deep.json").write_text("[" * 100_000)
+    assert [rank["count"] for rank in watch.result.to_dict()["training"]["ranks"]] == [7]
+
+
 def test_a_forks_steps_are_its_own():
     with gc.profile() as watch:
         for _ in range(3):
