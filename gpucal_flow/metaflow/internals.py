@@ -6,6 +6,7 @@ import io
 import json
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from metaflow import current
@@ -34,6 +35,7 @@ class DirectCard:
         self._store = CardDatastore(cards, pathspec=current.pathspec)
         inspect.signature(self._store.save_card).bind(self._uuid, card_type, "", card_id=self._id)
         inspect.signature(self._store.save_data).bind(self._uuid, card_type, {}, card_id=self._id)
+        _keep_temporary_files_apart(self._store)
         # Otherwise a task that succeeds starts two more interpreters, to draw what we have already drawn.
         self._decorator.card_creator = _NoCardProcesses()
 
@@ -68,6 +70,20 @@ class DirectCard:
 class _NoCardProcesses:
     def create(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+def _keep_temporary_files_apart(store: Any) -> None:
+    """The local datastore puts one beside its target. If a kill leaves it there, none of the task's cards opens."""
+    with contextlib.suppress(*MOVED):
+        write = store._backend._atomic_write
+
+        def write_in_the_folder_above(target: str, *args: Any, **kwargs: Any) -> None:
+            path = Path(target)
+            apart = path.parent.with_name(f"{path.name}.part")
+            write(str(apart), *args, **kwargs)
+            apart.replace(path)
+
+        store._backend._atomic_write = write_in_the_folder_above
 
 
 def call_before_artifacts_are_saved(flow: Any, hook: Callable[[], None]) -> None:

@@ -3,8 +3,9 @@
 import ast
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import metaflow
 from metaflow.cards import get_cards
@@ -14,12 +15,14 @@ from gpucal_flow.record.errors import GpucalError, describe
 from gpucal_flow.stores import outerbounds
 from gpucal_flow.stores.files import parse_text
 
+_T = TypeVar("_T")
 CARD_TYPE = "gpucal"
 DEFAULT_PREFIX = "gpu_profile_"
 NOT_PROFILED = "it has no GPU profile of its own; is the step decorated with @gpu_profile?"
 _TASKS_NAMED = 5
 # A flow that has failed this often since its last success has changed too much to compare with it.
 _RUNS_SEARCHED = 100
+_PAUSES_S = (0.05, 0.25, 1.0)
 
 
 def find_profile(source: Any) -> object:
@@ -86,15 +89,29 @@ def own_profile(task: Any) -> object | None:
 
 def latest_card(task: Any, up_to_attempt: int) -> dict[str, Any] | None:
     """Each attempt leaves a card. This is the payload of the last one that has any."""
-    payloads = []
-    for card in _cards(task):
-        try:
-            payload = (card.get_data() or {}).get("data") or parse_text(card.get())
-        except ValueError:  # half-written, or an error card
-            continue
-        if isinstance(payload, dict) and (payload["context"]["attempt"] or 0) <= up_to_attempt:
-            payloads.append(payload)
+    found = _between_writes(lambda: list(_payloads(task)))
+    payloads = (p for p in found if isinstance(p, dict) and (p["context"]["attempt"] or 0) <= up_to_attempt)
     return max(payloads, key=lambda p: (p["context"]["attempt"] or 0, p["state"] != "running"), default=None)
+
+
+def _payloads(task: Any) -> Iterator[object]:
+    for card in _cards(task):
+        with contextlib.suppress(ValueError):  # half-written, or an error card
+            yield (card.get_data() or {}).get("data") or parse_text(card.get())
+
+
+def _between_writes(read: Callable[[], _T]) -> _T:
+    """Metaflow cannot list a task's cards while another card's temporary file lies among them."""
+    pauses_s = list(_PAUSES_S)
+    while True:
+        try:
+            return read()
+        except Exception as error:
+            if not str(error).startswith("Invalid file name"):  # it has no class of its own
+                raise
+            if not pauses_s:
+                raise GpucalError(f"Metaflow cannot list its cards ({error}). Delete that file from mf.cards") from None
+        time.sleep(pauses_s.pop(0))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """However a step ends, its data outlives it and its outcome is its own."""
 
 import pytest
+from metaflow.plugins.datastores.local_storage import LocalStorage
 
 from tests.support.driver import FIRST_READING
 from tests.support.flows import Flow, one_step
@@ -54,6 +55,38 @@ def test_a_killed_steps_profile_is_recovered_from_its_card(driver, tmp_path, nam
     assert device["summary"]["utilization_pct"]["count"] >= 5
     assert 9000 in device["series"]["memory_used_mib"]["max"]
     assert device["uuid"] in page
+
+
+@pytest.mark.skipif(not hasattr(LocalStorage, "_atomic_write"), reason="this Metaflow writes its files in place")
+@pytest.mark.parametrize("writes_before", [0, 1], ids=["one file", "the other"])
+def test_a_kill_in_the_middle_of_a_write_leaves_the_cards_readable(driver, tmp_path, writes_before):
+    body = f"""
+        wait_for_card()
+        left = [{writes_before}]
+        def kill_at_a_rename(event, arguments):
+            if event == "os.rename" and "mf.cards" in str(arguments[0]) and Path(arguments[0]).name.startswith("tmp"):
+                left[0] -= 1
+                if left[0] < 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(kill_at_a_rename)
+        time.sleep(100)
+    """
+    flow = Flow(tmp_path, one_step("@gpu_profile", body))
+    flow.run(succeeds=False)
+    assert list(tmp_path.glob(".metaflow/mf.cards/**/tmp*"))
+    gpus, state = flow.ask(f"[len(gc.load({TASK}).devices), get_cards({TASK})[0].get_data()['data']['state']]")
+    assert (gpus, state) == (1, "running")
+
+
+def test_another_cards_temporary_file_is_waited_out_or_named(driver, tmp_path):
+    flow = Flow(tmp_path, one_step("@gpu_profile(include_artifacts=False)", "wait_for_card()"))
+    flow.run()
+    (folder,) = tmp_path.glob(".metaflow/mf.cards/**/runtime")
+    (stray := folder / "tmpstray").touch()
+    with pytest.raises(AssertionError, match=r"GpucalError: .*tmpstray.*Delete"):
+        flow.ask(f"gc.load({TASK}).status")
+    gone_during_a_pause = f"setattr(__import__('time'), 'sleep', lambda _: __import__('os').remove({str(stray)!r}))"
+    assert flow.ask(f"{gone_during_a_pause} or len(gc.load({TASK}).devices)") == 1
 
 
 def test_after_a_kill_catchs_last_attempt_keeps_the_killed_attempts_data(driver, tmp_path):
