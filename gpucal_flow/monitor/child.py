@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,6 +53,11 @@ class Child:
         self._longest_nap_s = 0.0 if orders.is_check else _LONGEST_NAP_S
         self.nap_s = 0.0
         self._hurry = threading.Event()
+        with _standard_streams_held():
+            self._launch(orders)
+        start_deaf(threading.Thread(target=self._read, name="gpucal-reader", daemon=True))
+
+    def _launch(self, orders: Orders) -> None:
         self._breadcrumb = Breadcrumb.create()
         shared = () if self._breadcrumb is None else (self._breadcrumb.descriptor,)
         # We keep the reading end open too: writing to a dead sampler must not raise SIGPIPE in the step.
@@ -75,7 +80,6 @@ class Child:
             raise
         orders = replace(orders, breadcrumb_fd=shared[0] if shared else None)
         os.write(self._input[1], json.dumps(to_plain(orders)).encode() + b"\n")
-        start_deaf(threading.Thread(target=self._read, name="gpucal-reader", daemon=True))
 
     def current_call(self) -> Call | None:
         return self._breadcrumb.call() if self._breadcrumb else None
@@ -119,3 +123,12 @@ class Child:
                     self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s)
                     self._hurry.wait(self.nap_s)
         self._deliver(self, None)
+
+
+@contextlib.contextmanager
+def _standard_streams_held() -> Iterator[None]:
+    """If the work has closed one, a descriptor of ours would get its number, which in the sampler is the stream's."""
+    with contextlib.ExitStack() as held:
+        for _ in range(3):
+            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        yield

@@ -87,7 +87,9 @@ def violations(outcome, twin):
         yield "profile", "it is not the final one"
     yield from (("profile", event["detail"]) for event in document["events"] if event["kind"] == "monitor-error")
     yield from (("profile", f"{f.title}: {f.message}") for f in profile.findings if "could not run" in f.title)
-    yield from (("profile", e["detail"]) for e in document["events"] if e["detail"].endswith("exit status 70"))
+    # Python exits with 1 if it is interrupted as it starts, and otherwise only through a fault of ours.
+    crashes = [f"the sampler ended with exit status {n}" for n in ([70] if outcome.hits["sampler killed"] else [70, 1])]
+    yield from (("profile", event["detail"]) for event in document["events"] if event["detail"] in crashes)
     for device in profile.devices:
         wrongs = [*_made_up_readings(device, ledger, outcome.origin_s), *_made_up_totals(device, ledger, document)]
         yield from (("made-up number", f"{device.label}: {wrong}") for wrong in wrongs)

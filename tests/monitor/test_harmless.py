@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -107,3 +108,18 @@ def test_one_failed_memory_call_does_not_add_the_reserve_to_the_rest_of_the_run(
         until(watch, has_read())
     assert watch.result.devices[0].summary["memory_used_mib"].max == 9000
     assert watch.result.to_dict()["driver"]["notes"] == []
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]])
+def test_work_that_has_closed_a_standard_stream_is_profiled_and_finds_it_still_closed(driver, tmp_path, closed):
+    code = f"""
+        import os, pathlib, gpucal_flow as gc
+        from tests.support.waiting import has_read, until
+        for descriptor in {closed}: os.close(descriptor)
+        with gc.profile(interval=0.05) as watch:
+            until(watch, lambda profile: has_read()(profile) or profile.to_dict()["events"])
+            taken = [n for n in {closed} if os.path.exists(f"/proc/self/fd/{{n}}")]
+        pathlib.Path({str(tmp_path / "found")!r}).write_text(repr((watch.result.to_dict()["events"], taken)))
+    """
+    python(code, cwd=Path(__file__).parents[2], stdin=subprocess.DEVNULL)
+    assert (tmp_path / "found").read_text() == "([], [])"
