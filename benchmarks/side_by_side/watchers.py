@@ -94,27 +94,29 @@ PEERS = {"floor": floor, "nvitop": nvitop, "mlflow": mlflow, "stock card": stock
 def prepare_gpucal(history, notes_samples):
     """`history` is a pickled (age, Recorder): the run goes on as if it had begun that long ago."""
     from gpucal_flow.monitor import publisher, supervisor
+    from gpucal_flow.monitor.journal import Journal
+    from gpucal_flow.monitor.wire import unpack
     from gpucal_flow.record.reading import Reading
-    from gpucal_flow.record.recorder import Recorder
 
     if notes_samples:
-        add, monitors, begin = Recorder.add, [], supervisor.Monitor.start
+        add, monitors, begin = Journal.add, [], supervisor.Monitor.start
 
-        def noting(recorder, message):
-            if isinstance(message, Reading) and message.subject.endswith("0"):
-                sampled_at.append(monitors[0].origin_s + message.t_s)
-            add(recorder, message)
+        def noting(journal, lines):
+            readings = (message for message in unpack(lines) if isinstance(message, Reading))
+            sampled_at.extend(monitors[0].origin_s + one.t_s for one in readings if one.subject.endswith("0"))
+            add(journal, lines)
 
-        Recorder.add = noting
+        Journal.add = noting
         supervisor.Monitor.start = lambda monitor: (monitors.append(monitor), begin(monitor))
     elif history:
-        age_s, recorder = pickle.loads(Path(history).read_bytes())
+        age_s, *recorders = pickle.loads(Path(history).read_bytes())
         begin, wait_s = supervisor.Monitor.start, publisher.refresh_wait_s
 
         def begin_long_ago(monitor):
             monitor.origin_s -= age_s
             monitor._started_at -= timedelta(seconds=age_s)
-            monitor._orders, monitor._recorder = replace(monitor._orders, origin_s=monitor.origin_s), recorder
+            monitor._orders = replace(monitor._orders, origin_s=monitor.origin_s)
+            monitor._journal = Journal(recorders.pop())  # no other reference, as in a real run
             begin(monitor)
 
         supervisor.Monitor.start = begin_long_ago

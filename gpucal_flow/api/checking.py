@@ -166,7 +166,6 @@ class Check:
             context=self._context,
             criteria=self._criteria,
             software=with_fingerprint(self._software, recording.driver),
-            driver=replace(recording.driver, call_s={c: round(s, 6) for c, s in self._monitor.call_times.items()}),
             host=replace(recording.host, name=self._host or recording.host.name),
             burn=self._burn,
         )

@@ -37,6 +37,6 @@ def examine() -> Examination:
     return Examination(
         Profile(recording, health.judge_health(health.RUN_RULES, recording)),
         round(waited_s, 3) if any(device.summary for device in recording.devices) else None,
-        {call: round(seconds, 6) for call, seconds in monitor.call_times.items()},
+        recording.driver.call_s,
         {name: installed_version(name) for name in _PACKAGES},
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpucal_flow import diagnosis, health
 from gpucal_flow.health import post_mortem
@@ -12,7 +12,7 @@ from gpucal_flow.record.findings import Finding, Status, apply_rules, overall_st
 from gpucal_flow.record.model import Device, Measured, Recording
 from gpucal_flow.record.reading import HOST
 from gpucal_flow.report.build import build_report
-from gpucal_flow.report.page import framed, render_page
+from gpucal_flow.report.page import framed, inert_json, render_page
 from gpucal_flow.report.payload import CARD, FILE, payload, xcom_payload
 from gpucal_flow.report.text import summary_lines
 from gpucal_flow.report.view import Report
@@ -125,6 +125,15 @@ def report_of(profile: Profile) -> Report:
 
 def card_of(profile: Profile) -> codec.Document:
     return payload(profile._recording, profile._findings, CARD)
+
+
+class CardText(NamedTuple):
+    json: str
+    is_live: bool
+
+
+def card_text_of(profile: Profile) -> CardText:
+    return CardText(inert_json(card_of(profile)), profile._recording.state == "running")
 
 
 def xcom_of(profile: Profile) -> codec.Document:

@@ -11,8 +11,8 @@ from typing import Any
 
 from metaflow import current
 
-from gpucal_flow.record.codec import Document
-from gpucal_flow.report.page import inert_json, render_page
+from gpucal_flow.api.result import CardText
+from gpucal_flow.report.page import render_page
 from gpucal_flow.stores.metaflow_tasks import CARD_TYPE
 
 MOVED = (AttributeError, ImportError, LookupError, StopIteration, TypeError)
@@ -39,18 +39,18 @@ class DirectCard:
         # Otherwise a task that succeeds starts two more interpreters, to draw what we have already drawn.
         self._decorator.card_creator = _NoCardProcesses()
 
-    def write(self, payload: Document) -> None:
-        token = "live" if payload["state"] == "running" else "final"
-        data, store = inert_json(payload), self._store
+    def write(self, card: CardText) -> None:
+        token = "live" if card.is_live else "final"
+        data, store = card.json, self._store
         self.write_page(render_page(data, reload_token=token))
         update = {"reload_token": token, "created_on": time.time()}
-        try:  # `save_data` would serialise the payload again, which is a third of a refresh
+        try:  # `save_data` would have us parse the payload, only to serialise it again
             path = store.get_card_location(
                 store._get_data_write_path(), self._type, self._uuid, self._id, self._data_suffix
             )
             save = store._backend.save_bytes
         except MOVED:
-            store.save_data(self._uuid, self._type, {**update, "data": payload}, card_id=self._id)
+            store.save_data(self._uuid, self._type, {**update, "data": json.loads(data)}, card_id=self._id)
         else:
             save([(path, io.BytesIO(f'{json.dumps(update)[:-1]}, "data": {data}}}'.encode()))], overwrite=True)
 

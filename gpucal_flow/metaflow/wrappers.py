@@ -1,6 +1,7 @@
 """What runs around a step's body, in the task's own process."""
 
 import atexit
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from metaflow import Task, UserStepDecorator, current
 from metaflow.exception import MetaflowException
 
 from gpucal_flow.api.criteria import resolve_criteria
-from gpucal_flow.api.result import Profile, card_of, recording_of, report_of, with_failure_cause
+from gpucal_flow.api.result import CardText, Profile, card_text_of, recording_of, report_of, with_failure_cause
 from gpucal_flow.api.watch import Run, alarm_paused, failure_of
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.baseline import Baseline
@@ -130,7 +131,7 @@ class _WatchedTask:
             warn(f"the profile could not be finished ({describe(fault)})")
 
     def _go_live(self) -> None:
-        self._publisher.start(lambda: self._write_card(card_of(self._run.profile(CARD))))
+        self._publisher.start(lambda: self._write_card(self._run.live(card_text_of, CARD)))
 
     def _killed_attempt(self) -> Profile | None:
         """The body does not run in @catch's last attempt, so keep what the killed one left in its card."""
@@ -149,15 +150,15 @@ class _WatchedTask:
                 data,
                 outerbounds.to_artifact(recording_of(profile), profile.to_dict(), LINK_NAMES),
             )
-        self._publisher.finish(lambda: self._write_card(card_of(profile)))
+        self._publisher.finish(lambda: self._write_card(card_text_of(profile)))
         print(log_text(report_of(profile)), flush=True)
 
 
-def _card_writer(flow: Any) -> Callable[[codec.Document], None]:
+def _card_writer(flow: Any) -> Callable[[CardText], None]:
     try:
         card = internals.DirectCard(flow)
     except internals.MOVED:
         public = current.card.get(type=CARD_TYPE)[0]
-        return lambda payload: public.refresh(payload, force=True)
+        return lambda text: public.refresh(json.loads(text.json), force=True)
     card.register()
     return card.write

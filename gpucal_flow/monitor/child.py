@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpucal_flow.monitor.breadcrumb import Breadcrumb, Call
+from gpucal_flow.monitor.delegate import Delegate
 from gpucal_flow.monitor.wire import Orders
 from gpucal_flow.record.plain import to_plain
 from gpucal_flow.record.threads import start_deaf
@@ -53,13 +55,14 @@ class Child:
         self._longest_nap_s = 0.0 if orders.is_check else _LONGEST_NAP_S
         self.nap_s = 0.0
         self._hurry = threading.Event()
-        with _standard_streams_held():
-            self._launch(orders)
+        with _standard_streams_held(), _connection() as (ours, delegate_fd):
+            self.delegate = Delegate(ours) if ours else None
+            self._launch(replace(orders, delegate_fd=delegate_fd))
         start_deaf(threading.Thread(target=self._read, name="gpucal-reader", daemon=True))
 
     def _launch(self, orders: Orders) -> None:
         self._breadcrumb = Breadcrumb.create()
-        shared = () if self._breadcrumb is None else (self._breadcrumb.descriptor,)
+        orders = replace(orders, breadcrumb_fd=self._breadcrumb.descriptor if self._breadcrumb else None)
         # We keep the reading end open too: writing to a dead sampler must not raise SIGPIPE in the step.
         self._input = os.pipe()
         binding = binding_path()
@@ -72,14 +75,17 @@ class Child:
                 stderr=None if os.environ.get("GPUCAL_DEBUG") else subprocess.DEVNULL,
                 env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
                 bufsize=0,
-                pass_fds=shared,
+                pass_fds=[fd for fd in (orders.breadcrumb_fd, orders.delegate_fd) if fd is not None],
                 start_new_session=True,  # Ctrl-C is for the work; we still take the last reading
             )
         except BaseException:
             self._close()
             raise
-        orders = replace(orders, breadcrumb_fd=shared[0] if shared else None)
         os.write(self._input[1], json.dumps(to_plain(orders)).encode() + b"\n")
+
+    @property
+    def is_heard(self) -> bool:
+        return self.heard_s != self.started_s
 
     def current_call(self) -> Call | None:
         return self._breadcrumb.call() if self._breadcrumb else None
@@ -109,6 +115,8 @@ class Child:
             os.close(descriptor)
         if self._breadcrumb:
             self._breadcrumb.close()
+        if self.delegate:
+            self.delegate.close()
 
     def _read(self) -> None:
         assert self._process.stdout is not None
@@ -123,6 +131,20 @@ class Child:
                     self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s)
                     self._hurry.wait(self.nap_s)
         self._deliver(self, None)
+
+
+@contextlib.contextmanager
+def _connection() -> Iterator[tuple[socket.socket | None, int | None]]:
+    """Our end, and the descriptor of the sampler's. Windows cannot pass one on, and a sandbox may forbid sockets."""
+    try:
+        ends = socket.socketpair() if os.name == "posix" else None
+    except Exception:  # noqa: BLE001
+        ends = None
+    if ends is None:
+        yield None, None
+    else:
+        with ends[1]:
+            yield ends[0], ends[1].fileno()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The monitor: a thread that keeps a sampler running and folds what it sends. It never calls the driver."""
+"""The monitor: a thread that keeps a sampler running and keeps what it sends. It never calls the driver."""
 
 import math
 import os
@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
+from typing import TypeVar
 
 from gpucal_flow.monitor.breadcrumb import Call
 from gpucal_flow.monitor.child import Child
+from gpucal_flow.monitor.journal import Journal
 from gpucal_flow.monitor.samples import SampleFile
 from gpucal_flow.monitor.settings import Settings
 from gpucal_flow.monitor.strikes import Strikes
-from gpucal_flow.monitor.wire import ANY, LOAD_BEGINS, STOP, CallTimes, Orders, unpack
+from gpucal_flow.monitor.wire import ANY, LOAD_BEGINS, STOP, Orders, unpack
 from gpucal_flow.record.errors import describe, warn
 from gpucal_flow.record.metrics import HOST_S
 from gpucal_flow.record.model import Driver, Event, Recording
@@ -22,6 +25,7 @@ from gpucal_flow.record.reading import Inventory, Reading
 from gpucal_flow.record.recorder import FULL, Detail, Recorder
 from gpucal_flow.record.threads import start_deaf
 
+_T = TypeVar("_T")
 _FIRST_RESTART_S, _LONGEST_RESTART_S = 0.1, 30.0
 _SETTLED_S = 60.0  # a sampler that lived this long starts the back-off afresh
 _CHECK_S = 1.0
@@ -44,8 +48,7 @@ class Monitor:
             time_calls=time_calls,
             is_check=is_check,
         )
-        self._recorder = Recorder(settings.interval_s)
-        self._changed = threading.Condition()  # also guards the recorder
+        self._journal = Journal(Recorder(settings.interval_s))
         self._inbox: queue.SimpleQueue[tuple[Child | None, bytes | None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="gpucal-monitor", daemon=True)
         self._samples = settings.samples_path and SampleFile(
@@ -57,7 +60,6 @@ class Monitor:
         self._restart_at_s = 0.0
         self._suspect: object = None
         self._hangs = 0
-        self.call_times: dict[str, float] = {}
 
     def start(self) -> None:
         """Returns at once. The first sampler starts from here, before the work can hold the GIL."""
@@ -88,32 +90,40 @@ class Monitor:
 
         `latest_s` is the time into the run at which to give up in any case.
         """
-        recorder, timeout_s = self._recorder, self._settings.call_timeout_s
+        timeout_s = self._settings.call_timeout_s
 
-        def wait_for(condition: Callable[[], bool], seconds: float) -> None:
-            self._changed.wait_for(condition, min(seconds, latest_s - self._elapsed_s()))
+        def wait_for(condition: Callable[[Recorder], bool], seconds: float) -> None:
+            self._journal.wait_for(condition, min(seconds, latest_s - self._elapsed_s()))
 
-        with self._changed:
-            wait_for(self._has_heard_from_the_driver, 2 * (timeout_s + _START_UP_S))
-            wait_for(recorder.has_seen_every_gpu, (len(recorder.devices) + 2) * timeout_s)
+        wait_for(self._has_heard_from_the_driver, 2 * (timeout_s + _START_UP_S))
+        wait_for(Recorder.has_seen_every_gpu, (len(self._labels()) + 2) * timeout_s)
 
     def polls(self) -> int:
         """How many times the GPUs have been polled."""
-        return self._recorder.gpu_readings // max(len(self._recorder.devices), 1)
+        return self._journal.apply(lambda recorder: recorder.gpu_readings // max(len(recorder.devices), 1))
 
     def snapshot(self, detail: Detail = FULL) -> Recording:
-        with self._changed:
-            ended_s = self._ended_s and max(self._ended_s, self._recorder.last_gpu_reading_s or 0.0)
-            recording = self._recorder.snapshot(ended_s or self._elapsed_s(), detail)
+        return self._journal.apply(self._question(lambda recording: recording, detail))
+
+    def draw(self, picture: Callable[[Recording], _T], detail: Detail) -> _T:
+        """`picture` of a snapshot, worked out in the sampler if it can be. `picture` and its result must pickle."""
+        child = self._child
+        return self._journal.ask(self._question(picture, detail), child.delegate if child and child.is_heard else None)
+
+    def _question(self, picture: Callable[[Recording], _T], detail: Detail) -> Callable[[Recorder], _T]:
         simulated = bool(self._settings.simulate) and not self._settings.disabled
-        return replace(recording, started_at=self._started_at, simulated=simulated, state="running")
+        return partial(_pictured, picture, detail, self._ended_s or self._elapsed_s(), self._started_at, simulated)
+
+    def _labels(self) -> dict[str, str]:
+        """By UUID."""
+        return self._journal.apply(lambda recorder: {uuid: gpu.label for uuid, gpu in recorder.devices.items()})
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self.origin_s
 
-    def _has_heard_from_the_driver(self) -> bool:
+    def _has_heard_from_the_driver(self, recorder: Recorder) -> bool:
         """A start that hung gets a second try: once may be a large node's first start, and twice is a fault."""
-        driver = self._recorder.driver
+        driver = recorder.driver
         return driver.state != "starting" and (driver.problem != "driver-hang" or self._hangs > 1)
 
     def _run(self) -> None:
@@ -135,7 +145,7 @@ class Monitor:
                 self._samples.close()
 
     def _receive(self, timeout_s: float) -> bool:
-        """Fold the next lines, if any come. Returns False when the sampler's output has ended."""
+        """Take in the next lines, if any come. Returns False when the sampler's output has ended."""
         try:
             child, lines = self._inbox.get(timeout=max(timeout_s, 0))
         except queue.Empty:
@@ -146,16 +156,9 @@ class Monitor:
             return True
         if lines is None:
             return False
-        messages = list(unpack(lines))
-        with self._changed:
-            for message in messages:
-                if isinstance(message, CallTimes):
-                    self.call_times = message.seconds
-                else:
-                    self._recorder.add(message)
-            self._changed.notify_all()
+        self._journal.add(lines)
         if self._samples:
-            self._samples.write([message for message in messages if isinstance(message, Reading)])
+            self._samples.write([message for message in unpack(lines) if isinstance(message, Reading)])
         return True
 
     def _take_last_reading(self) -> None:
@@ -173,7 +176,7 @@ class Monitor:
         child.notice_exit()
         call = child.current_call()
         quiet_s = max(self._settings.interval_s, HOST_S) + timeout_s + child.nap_s
-        quiet_s += _START_UP_S if child.heard_s == child.started_s else 0
+        quiet_s += 0 if child.is_heard else _START_UP_S
         suspect: object = None
         if call and now_s - call.started_s > timeout_s:
             suspect = call
@@ -187,8 +190,7 @@ class Monitor:
         return stuck
 
     def _spawn(self) -> None:
-        known = {uuid: device.label for uuid, device in self._recorder.devices.items()}
-        orders = replace(self._orders, known=known, set_aside=self._strikes.set_aside)
+        orders = replace(self._orders, known=self._labels(), set_aside=self._strikes.set_aside)
         try:
             self._child = Child(orders, lambda child, lines: self._inbox.put((child, lines)))
         except Exception as error:  # noqa: BLE001
@@ -221,7 +223,7 @@ class Monitor:
 
     def _note_outage(self, kind: str, detail: str, call: Call | None) -> None:
         now_s = self._elapsed_s()
-        uuid = next((d.uuid for d in self._recorder.devices.values() if call and d.label == call.gpu), None)
+        uuid = next((uuid for uuid, label in self._labels().items() if call and label == call.gpu), None)
         if call and (verdict := self._strikes.add(now_s, call.name, call.gpu)):
             what = "every call" if verdict.call == ANY else f"the {verdict.call} call"
             self._record(Event(now_s, "set-aside", f"{what} was set aside", None if verdict.gpu == ANY else uuid))
@@ -233,8 +235,7 @@ class Monitor:
         self._hangs += kind == "driver-hang"
         if not call or call.name in ("init", "count"):  # any other call will be set aside, and then we read
             self._record(Inventory(Driver("error", problem=kind, detail=detail)))
-        with self._changed:
-            self._recorder.interrupt()
+        self._journal.apply(Recorder.interrupt)
 
     def _give_up(self, error: Exception) -> None:
         detail = f"the monitor stopped ({describe(error)})"
@@ -243,6 +244,16 @@ class Monitor:
         self._record(Inventory(Driver("error", problem="monitor-error", detail=detail)))
 
     def _record(self, message: Event | Inventory) -> None:
-        with self._changed:
-            self._recorder.add(message)
-            self._changed.notify_all()
+        self._journal.apply(lambda recorder: recorder.add(message))
+
+
+def _pictured(
+    picture: Callable[[Recording], _T],
+    detail: Detail,
+    until_s: float,
+    started_at: datetime,
+    simulated: bool,
+    recorder: Recorder,
+) -> _T:
+    recording = recorder.snapshot(max(until_s, recorder.last_gpu_reading_s or 0.0), detail)
+    return picture(replace(recording, started_at=started_at, simulated=simulated, state="running"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpucal_flow.record.conditions import NodeCondition
 from gpucal_flow.record.model import Event, Host
 from gpucal_flow.record.plain import from_plain, to_plain
-from gpucal_flow.record.reading import Inspection, Inventory, Message, Reading, Topology
+from gpucal_flow.record.reading import CallTimes, Inspection, Inventory, Message, Reading, Topology
 
 ANY = "*"
 STOP, LOAD_BEGINS = b"S", b"L"
@@ -32,6 +32,7 @@ class Orders:
     interval_s: float
     simulate: str | None = None
     breadcrumb_fd: int | None = None
+    delegate_fd: int | None = None
     known: dict[str, str] = field(default_factory=dict)
     set_aside: list[SetAside] = field(default_factory=list)
     time_calls: bool = False
@@ -39,24 +40,17 @@ class Orders:
     """A check wants the slow readings, the condition and the processes all the time."""
 
 
-@dataclass(frozen=True)
-class CallTimes:
-    """The median wall time of each driver call, in seconds; sent last, and only on request."""
-
-    seconds: dict[str, float]
-
-
-_KINDS: dict[str, type[Message | CallTimes]] = {
+_KINDS: dict[str, type[Message]] = {
     kind.__name__: kind for kind in (Inventory, Topology, Inspection, Host, NodeCondition, Event, CallTimes)
 }
 
 
-def pack(messages: Iterable[Message | CallTimes]) -> bytes:
+def pack(messages: Iterable[Message]) -> bytes:
     items = [m if isinstance(m, Reading) else {type(m).__name__: to_plain(m)} for m in messages]
     return json.dumps(items, separators=(",", ":")).encode() + b"\n"
 
 
-def unpack(lines: bytes) -> Iterator[Message | CallTimes]:
+def unpack(lines: bytes) -> Iterator[Message]:
     for item in itertools.chain.from_iterable(json.loads(b"[%b]" % b",".join(lines.splitlines()))):
         if isinstance(item, list):
             yield Reading(*item)

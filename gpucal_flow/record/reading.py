@@ -43,4 +43,11 @@ class Inspection:
     condition: GpuCondition
 
 
-Message = Reading | Inventory | Topology | Inspection | Host | NodeCondition | Event
+@dataclass(frozen=True)
+class CallTimes:
+    """The median wall time of each driver call, in seconds; sent last, and only on request."""
+
+    seconds: dict[str, float]
+
+
+Message = Reading | Inventory | Topology | Inspection | Host | NodeCondition | Event | CallTimes

@@ -15,7 +15,7 @@ from gpucal_flow.record.metrics import (
     SLOW_S,
 )
 from gpucal_flow.record.model import Device, Driver, Event, Host, Measured, Recording
-from gpucal_flow.record.reading import HOST, Inspection, Inventory, Message, Reading, Topology
+from gpucal_flow.record.reading import HOST, CallTimes, Inspection, Inventory, Message, Reading, Topology
 from gpucal_flow.record.series import MAX_BUCKETS
 from gpucal_flow.record.tallies import CounterTally, EnergyTally, EventLog, ThrottleTally
 
@@ -67,6 +67,8 @@ class Recorder:
                 self._host = replace(self._host, condition=message)
             case Event():
                 self._events.add(message)
+            case CallTimes():
+                self.driver = replace(self.driver, call_s={call: round(s, 6) for call, s in message.seconds.items()})
 
     def extend(self, subject: str, key: str, times_s: Sequence[float], values: Sequence[float]) -> None:
         """Many readings of one metric that has a history, in order of time, and all of them plausible."""

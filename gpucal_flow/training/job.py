@@ -9,7 +9,6 @@ from pathlib import Path
 from gpucal_flow.record.bounded import parse_json, read_file
 from gpucal_flow.record.plain import from_plain
 from gpucal_flow.record.training import Training
-from gpucal_flow.training.merge import merged
 from gpucal_flow.training.process import WATCHES, Follower, followers
 
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
@@ -40,13 +39,13 @@ class Job:
         if self._follower.follows_torch and _BOOT in (paths := os.environ.get("PYTHONPATH", "").split(os.pathsep)):
             paths.remove(_BOOT)
             _set("PYTHONPATH", os.pathsep.join(paths))
-        self._final = self._snapshots()
+        self._final = self.snapshots()
         shutil.rmtree(self._follower.folder, ignore_errors=True)
 
-    def snapshot(self, duration_s: float) -> Training | None:
-        return merged(self._final or self._snapshots(), duration_s)
-
-    def _snapshots(self) -> list[Training]:
+    def snapshots(self) -> list[Training]:
+        """One for each process."""
+        if self._final is not None:
+            return self._final
         found = [self._follower.snapshot()]
         with contextlib.suppress(OSError):
             paths = sorted(self._follower.folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)

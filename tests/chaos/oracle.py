@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 import gpucal_flow as gc
 from tests.chaos.plan import NONSENSE
+from tests.chaos.work import readings_in
 from tests.support.driver import uuid_of
 
 # The script's key behind each stored metric.
@@ -90,6 +91,10 @@ def violations(outcome, twin):
     # Python exits with 1 if it is interrupted as it starts, and otherwise only through a fault of ours.
     crashes = [f"the sampler ended with exit status {n}" for n in ([70] if outcome.hits["sampler killed"] else [70, 1])]
     yield from (("profile", event["detail"]) for event in document["events"] if event["detail"] in crashes)
+    yield from (("profile", f"a live snapshot raised {one['fault']}") for one in outcome.live if "fault" in one)
+    counts = [*(one["readings"] for one in outcome.live if "readings" in one), readings_in(document)]
+    if counts != sorted(counts):
+        yield "lost readings", f"its snapshots held {counts}"
     for device in profile.devices:
         wrongs = [*_made_up_readings(device, ledger, outcome.origin_s), *_made_up_totals(device, ledger, document)]
         yield from (("made-up number", f"{device.label}: {wrong}") for wrong in wrongs)

@@ -67,6 +67,10 @@ class Plan:
     during: list[Step]
     ending: Step
 
+    @property
+    def is_live(self):
+        return self.host == "profile" and self.seed % 3 > 0
+
 
 def plan_for(seed):
     dice = random.Random(seed)

@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 
 import gpucal_flow as gc
-from gpucal_flow.api.result import card_of
+from gpucal_flow.api.result import card_text_of
 from gpucal_flow.api.watch import Run
 from gpucal_flow.monitor.publisher import Publisher
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.record.model import Context
 from gpucal_flow.report.payload import CARD
-from gpucal_flow.stores.files import write_json
+from gpucal_flow.stores.files import write_atomically
 from tests.support import driver
 from tests.support.waiting import samplers, wait_for
 
@@ -61,7 +61,7 @@ def soak(seconds, folder):
     os.environ.update(script.environment)
     run, publisher = Run(resolve_settings(INTERVAL_S, folder / "samples.csv"), Context()), Publisher("the card")
     run.start()
-    publisher.start(lambda: write_json(folder / "card.json", card_of(run.profile(CARD))))
+    publisher.start(lambda: write_atomically(folder / "card.json", run.live(card_text_of, CARD).json.encode()))
     pids, parts = {"step": os.getpid(), "sampler": wait_for(lambda: samplers(script))[0]}, []
     print(f"{'until':>7}" + "".join(f"{f'{who} {key}':>21}" for who in pids for key in ALLOWED_GROWTH))
     for part in range(1, PARTS + 1):

@@ -41,7 +41,8 @@ def test_a_slice_of_the_campaign_breaks_no_promise(tmp_path, libraries):
 
     results = list(campaign([seed for seed in range(100) if is_quick(plan_for(seed))][:12], tmp_path, libraries))
     assert {seed: found for seed, found, _ in results if found} == {}
-    assert {"driver: error", "sampler killed", "profile checked"} <= {name for _, _, hits in results for name in hits}
+    met = {name for _, _, hits in results for name in hits}
+    assert {"driver: error", "sampler killed", "drawn by the sampler", "profile checked"} <= met
 
 
 def test_a_seed_gives_one_plan():
@@ -53,6 +54,8 @@ def test_a_seed_gives_one_plan():
     [
         ("result", {"result": "something else"}),
         ("exit code", {"exit_code": 120}),
+        ("lost readings", {"live": [{"readings": 10**6}]}),
+        ("profile", {"live": [{"fault": "KeyError()"}]}),
         ("profile", {"profile": None}),
         ("profile", {"profile": '{"format": "gpucal.profile", "vers'}),
     ],

@@ -55,6 +55,7 @@ class Outcome:
     profile: str | None = None
     owes_a_profile: bool = False
     """Nothing kept gpucal from storing the final one."""
+    live: list[dict] = field(default_factory=list)
     origin_s: float | None = None
     ledger: list[list[str]] = field(default_factory=list)
     hits: Counter = field(default_factory=Counter)
@@ -183,7 +184,7 @@ class Trial:
         if not self.watched:
             return work
         if self.plan.host == "profile":
-            return [*work, "--watched"]
+            return [*work, "--watched", *["--live"] * self.plan.is_live]
         self.environment["CHAOS_SIGNAL_PARENT"] = "1"
         files = ["--out", "flaky/profile.json", *(["--samples", samples, "--html", "flaky/p.html"] if samples else [])]
         return [sys.executable, "-m", "gpucal_flow", "run", *files, "--", *work]
@@ -245,6 +246,8 @@ class Trial:
         outcome.result = self._read("journal") + ("" if host == "metaflow" else self._read("stdout"))
         outcome.origin_s = json.loads(self._read("began") or "{}").get("origin_s")
         outcome.ledger = [line.split() for line in self._read("ledger").splitlines()]
+        outcome.live = json.loads(self._read("live.json") or "[]")
+        outcome.hits["drawn by the sampler"] = sum(one.get("on_loan", False) for one in outcome.live)
         counts = {"wall clock jump": machine.jumped, "storage fails": machine.failed}
         outcome.hits.update(counts | {"storage is slow": machine.slowed, "storage is stuck": machine.stuck})
         unwinds = self.plan.ending.arguments[0] in ("return", "exit", "raise", "raise-unprintable", "SIGINT")

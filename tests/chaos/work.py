@@ -13,6 +13,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -178,10 +179,42 @@ def _children():
 
 
 @contextlib.contextmanager
+def _drawn_live(run):
+    """As a card is, but so often that faults meet a snapshot under way. Notes each one's readings, or its fault."""
+    from gpucal_flow.api.result import card_text_of
+    from gpucal_flow.monitor import journal
+    from gpucal_flow.record.threads import start_deaf
+    from gpucal_flow.report.payload import CARD
+
+    journal._CHECKPOINT_BYTES = 4096
+    pid, stopping, found = os.getpid(), threading.Event(), []
+
+    def keep_drawing():
+        while not stopping.wait(0.05):
+            try:
+                count = readings_in(json.loads(run.live(card_text_of, CARD).json))
+                found.append({"readings": count, "on_loan": isinstance(run._monitor._journal._history, journal._Loan)})
+            except Exception as error:  # noqa: BLE001
+                found.append({"fault": repr(error)})
+
+    start_deaf(threading.Thread(target=keep_drawing, daemon=True))
+    try:
+        yield
+    finally:
+        if os.getpid() == pid:
+            stopping.set()
+            Path("live.json").write_text(json.dumps(list(found)))
+
+
+def readings_in(document):
+    return sum(one["count"] for device in document["devices"] for one in device["summary"].values())
+
+
+@contextlib.contextmanager
 def _watched():
     pid, watch = os.getpid(), gc.profile(samples_path=os.environ.get("CHAOS_SAMPLES"))
     try:
-        with watch:
+        with watch, _drawn_live(watch._run) if "--live" in sys.argv else contextlib.nullcontext():
             yield
     finally:
         if os.getpid() == pid:
