@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.side_by_side.watchers import PEERS
+from gpucal_flow.monitor.checkpoint import PROTOCOL, Checkpoint
 from tests.support import driver, simulation
 from tests.support.waiting import wait_for
 
@@ -53,7 +54,7 @@ class Bench:
     def history(self, age_s):
         path = self.folder / f"{age_s}.pickle"
         if not path.exists():
-            path.write_bytes(pickle.dumps((age_s, simulation.simulate("healthy-node", age_s))))
+            path.write_bytes(pickle.dumps((age_s, Checkpoint.of(simulation.simulate("healthy-node", age_s))), PROTOCOL))
         return str(path)
 
     def cost(self, seconds, latency_us, ages):

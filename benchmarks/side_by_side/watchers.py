@@ -1,6 +1,7 @@
 """Each peer is a context manager that watches 8 GPUs at 1 Hz and notes the time of each sample."""
 
 import contextlib
+import ctypes
 import pickle
 import threading
 import time
@@ -92,7 +93,7 @@ PEERS = {"floor": floor, "nvitop": nvitop, "mlflow": mlflow, "stock card": stock
 
 
 def prepare_gpucal(history, notes_samples):
-    """`history` is a pickled (age, Recorder): the run goes on as if it had begun that long ago."""
+    """`history` is a pickled (age, Checkpoint): the run goes on as if it had begun that long ago."""
     from gpucal_flow.monitor import publisher, supervisor
     from gpucal_flow.monitor.journal import Journal
     from gpucal_flow.monitor.wire import unpack
@@ -109,15 +110,18 @@ def prepare_gpucal(history, notes_samples):
         Journal.add = noting
         supervisor.Monitor.start = lambda monitor: (monitors.append(monitor), begin(monitor))
     elif history:
-        age_s, *recorders = pickle.loads(Path(history).read_bytes())
+        with Path(history).open("rb") as file:
+            age_s, *checkpoints = pickle.load(file)
         begin, wait_s = supervisor.Monitor.start, publisher.refresh_wait_s
 
         def begin_long_ago(monitor):
             monitor.origin_s -= age_s
             monitor._started_at -= timedelta(seconds=age_s)
             monitor._orders = replace(monitor._orders, origin_s=monitor.origin_s)
-            monitor._journal = Journal(recorders.pop())  # no other reference, as in a real run
+            monitor._journal = Journal(checkpoints.pop().opened())
+            ctypes.CDLL(None).malloc_trim(0)  # what reading the file took is the benchmark's, not the monitor's
             begin(monitor)
 
         supervisor.Monitor.start = begin_long_ago
-        publisher.refresh_wait_s = lambda elapsed_s: wait_s(elapsed_s + age_s)
+        # The sampler's first drawing, with its imports, falls in the warm-up as it does for a new run.
+        publisher.refresh_wait_s = lambda elapsed_s: wait_s(elapsed_s + age_s * (elapsed_s > 1))

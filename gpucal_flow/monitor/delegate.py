@@ -9,8 +9,10 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gpucal_flow.monitor.checkpoint import PROTOCOL, Checkpoint
 from gpucal_flow.monitor.wire import unpack
 
 if TYPE_CHECKING:
@@ -23,8 +25,8 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Request(NamedTuple):
-    checkpoint: bytes | None
-    """A pickled Recorder, to replace the sampler's copy."""
+    checkpoint: Checkpoint | None
+    """To replace the sampler's copy."""
     lines: list[bytes]
     """What that copy has yet to fold."""
     question: Callable[["Recorder"], Any]
@@ -33,7 +35,7 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     answer: Any
-    checkpoint: bytes | None
+    checkpoint: Checkpoint | None
 
 
 class Delegate:
@@ -48,7 +50,7 @@ class Delegate:
     def ask(self, request: Request) -> Reply | None:
         with self._asking:
             try:
-                self._socket.sendall(pickle.dumps(request), _NO_SIGPIPE)
+                _send(self._socket, request)
                 with self._socket.makefile("rb") as replies:
                     return Reply(*pickle.load(replies))
             except Exception:  # noqa: BLE001 - the caller then asks here, and meets any fault of the question's own
@@ -82,9 +84,14 @@ def serve(descriptor: int) -> None:
             while True:
                 request: Request = _Unpickler(requests).load()
                 if request.checkpoint:
-                    recorder: Recorder = pickle.loads(request.checkpoint)
+                    recorder = request.checkpoint.opened()
                 for lines in request.lines:
                     for message in unpack(lines):
                         recorder.add(message)
                 answer = request.question(recorder)
-                connection.sendall(pickle.dumps((answer, pickle.dumps(recorder) if request.wants_checkpoint else None)))
+                _send(connection, (answer, Checkpoint.of(recorder) if request.wants_checkpoint else None))
+                del request, answer
+
+
+def _send(connection: socket.socket, value: object) -> None:
+    pickle.dump(value, SimpleNamespace(write=lambda piece: connection.sendall(piece, _NO_SIGPIPE)), PROTOCOL)

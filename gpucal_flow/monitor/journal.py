@@ -1,11 +1,11 @@
 """The run's history, which stays in the step so that it outlives any sampler."""
 
-import pickle
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+from gpucal_flow.monitor.checkpoint import Checkpoint
 from gpucal_flow.monitor.delegate import Delegate, Request
 from gpucal_flow.monitor.wire import unpack
 from gpucal_flow.record.errors import describe
@@ -24,7 +24,7 @@ class _Loan:
     """A history that a sampler folds for us, and all that it takes to do without that sampler."""
 
     delegate: Delegate
-    checkpoint: bytes
+    checkpoint: Checkpoint
     lines: list[bytes] = field(default_factory=list)
     """Since the checkpoint."""
     sent: int | None = None
@@ -34,7 +34,7 @@ class _Loan:
         return sum(map(len, self.lines))
 
     def replayed(self) -> Recorder:
-        recorder: Recorder = pickle.loads(self.checkpoint)
+        recorder = self.checkpoint.opened()
         for lines in self.lines:
             try:
                 _fold(recorder, lines)
@@ -75,7 +75,7 @@ class Journal:
             return self.apply(question)
         with self._changed:
             if not isinstance(self._history, _Loan) or self._history.delegate is not delegate:
-                self._history = _Loan(delegate, pickle.dumps(self._taken_back()))
+                self._history = _Loan(delegate, Checkpoint.of(self._taken_back()))
             loan = self._history
             count, checkpoint = len(loan.lines), loan.checkpoint if loan.sent is None else None
             request = Request(checkpoint, loan.lines[loan.sent :], question, loan.size() > _CHECKPOINT_BYTES)

@@ -1,6 +1,5 @@
 """Making a stored profile fit to pass on: a content id, and hashes in place of what identifies a machine."""
 
-import hashlib
 import json
 import re
 from typing import Any
@@ -41,4 +40,6 @@ def redacted(document: Document) -> Document:
 
 
 def digest(text: str, length: int = 12) -> str:
+    import hashlib  # loads OpenSSL, which a sampler does not need
+
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]

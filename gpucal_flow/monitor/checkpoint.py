@@ -1,0 +1,37 @@
+"""A Recorder as bytes, which pass between a step and its own sampler and are never stored."""
+
+import io
+import pickle
+from array import array
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from gpucal_flow.record.recorder import Recorder
+
+PROTOCOL = 5  # the first that can send a buffer without copying it
+
+
+class Checkpoint(NamedTuple):
+    """The columns stay out of the pickle: they are several MB, and malloc would keep the room for each copy."""
+
+    pickled: bytes
+    columns: list[pickle.PickleBuffer]
+
+    @classmethod
+    def of(cls, recorder: "Recorder") -> "Checkpoint":
+        """It shares the recorder's memory, so add nothing to the recorder while this lives."""
+        file, columns = io.BytesIO(), list[pickle.PickleBuffer]()
+        pickler = pickle.Pickler(file, PROTOCOL, buffer_callback=columns.append)
+        pickler.dispatch_table = {array: lambda column: (_column, (column.typecode, pickle.PickleBuffer(column)))}
+        pickler.dump(recorder)
+        return cls(file.getvalue(), columns)
+
+    def opened(self) -> "Recorder":
+        recorder: Recorder = pickle.loads(self.pickled, buffers=self.columns)
+        return recorder
+
+
+def _column(typecode: str, buffer: pickle.PickleBuffer) -> "array[float]":
+    column: array[float] = array(typecode)
+    column.frombytes(memoryview(buffer).cast("B"))
+    return column
