@@ -1,4 +1,4 @@
-"""One metric's history in constant memory. This runs in the step's process, so it is written for speed."""
+"""One metric's history in constant memory. Every reading passes through here, so it is written for speed."""
 
 import bisect
 import itertools
