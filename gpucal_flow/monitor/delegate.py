@@ -4,15 +4,15 @@ The sampler only ever works on a copy of the history. If it does not answer, not
 """
 
 import contextlib
-import pickle
+import itertools
 import socket
-import sys
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
+from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpucal_flow.monitor.checkpoint import PROTOCOL, Checkpoint
+from gpucal_flow.monitor import parcel
+from gpucal_flow.monitor.checkpoint import Checkpoint
 from gpucal_flow.monitor.wire import unpack
 
 if TYPE_CHECKING:
@@ -20,14 +20,12 @@ if TYPE_CHECKING:
 
 # The first answer takes longest, because the sampler imports the rules for it.
 _ANSWER_S = 5.0
-# Where there is no such flag, it is enough that our threads block SIGPIPE.
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Request(NamedTuple):
     checkpoint: Checkpoint | None
     """To replace the sampler's copy."""
-    lines: list[bytes]
+    lines: list[PickleBuffer]
     """What that copy has yet to fold."""
     question: Callable[["Recorder"], Any]
     wants_checkpoint: bool
@@ -50,9 +48,8 @@ class Delegate:
     def ask(self, request: Request) -> Reply | None:
         with self._asking:
             try:
-                _send(self._socket, request)
-                with self._socket.makefile("rb") as replies:
-                    return Reply(*pickle.load(replies))
+                parcel.send(self._socket, request)
+                return Reply(*parcel.receive(self._socket))
             except Exception:  # noqa: BLE001 - the caller then asks here, and meets any fault of the question's own
                 self._hang_up()
                 return None
@@ -68,30 +65,16 @@ class Delegate:
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        """If an object of the work's slipped into a request, unpickling it could import all of torch here."""
-        if module.partition(".")[0] not in {"gpucal_flow", *sys.stdlib_module_names}:
-            raise pickle.UnpicklingError(f"{module} is not for the sampler to import")
-        return super().find_class(module, name)
-
-
 def serve(descriptor: int) -> None:
     """The sampler's end. Hanging up is its only way to fail, so that the readings go on."""
     with contextlib.suppress(Exception), socket.socket(fileno=descriptor) as connection:
         connection.setblocking(True)  # the work may have set a default timeout before the socket was made
-        with connection.makefile("rb") as requests:
-            while True:
-                request: Request = _Unpickler(requests).load()
-                if request.checkpoint:
-                    recorder = request.checkpoint.opened()
-                for lines in request.lines:
-                    for message in unpack(lines):
-                        recorder.add(message)
-                answer = request.question(recorder)
-                _send(connection, (answer, Checkpoint.of(recorder) if request.wants_checkpoint else None))
-                del request, answer
-
-
-def _send(connection: socket.socket, value: object) -> None:
-    pickle.dump(value, SimpleNamespace(write=lambda piece: connection.sendall(piece, _NO_SIGPIPE)), PROTOCOL)
+        while True:
+            request: Request = parcel.receive(connection)
+            if request.checkpoint:
+                recorder = request.checkpoint.opened()
+            for message in itertools.chain.from_iterable(unpack(bytes(lines)) for lines in request.lines):
+                recorder.add(message)
+            answer = request.question(recorder)
+            parcel.send(connection, Reply(answer, Checkpoint.of(recorder) if request.wants_checkpoint else None))
+            del request, answer

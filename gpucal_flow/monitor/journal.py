@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pickle import PickleBuffer
 from typing import TypeVar, cast
 
 from gpucal_flow.monitor.checkpoint import Checkpoint
@@ -78,7 +79,8 @@ class Journal:
                 self._history = _Loan(delegate, Checkpoint.of(self._taken_back()))
             loan = self._history
             count, checkpoint = len(loan.lines), loan.checkpoint if loan.sent is None else None
-            request = Request(checkpoint, loan.lines[loan.sent :], question, loan.size() > _CHECKPOINT_BYTES)
+            unsent = [PickleBuffer(lines) for lines in loan.lines[loan.sent :]]
+            request = Request(checkpoint, unsent, question, loan.size() > _CHECKPOINT_BYTES)
         if (reply := delegate.ask(request)) is None:
             return self.apply(question)
         with self._changed:

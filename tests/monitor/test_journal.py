@@ -97,7 +97,7 @@ def test_the_sampler_is_sent_the_history_once_and_then_only_what_is_new(new_samp
     for t_s in (1, 2, 3):
         journal.add(cpu(t_s))
         assert readings_in(journal.ask(SNAPSHOT, sampler)) == t_s
-    sent = [(bool(request.checkpoint), request.lines) for request in sampler.requests]
+    sent = [(bool(request.checkpoint), list(map(bytes, request.lines))) for request in sampler.requests]
     assert sent == [(True, []), (False, [cpu(2)]), (False, [cpu(3)])]
 
 
