@@ -56,20 +56,22 @@ def stored(seconds):
     return rows, page
 
 
-def drawing_s(html):
+def drawing_s(card):
+    """Of the card, and of a page of one word, in turn."""
     from playwright.sync_api import sync_playwright
 
-    times_s = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for _ in range(DRAWINGS):
-            page = browser.new_page(viewport={"width": 1280, "height": 800})
+    def painted_s(html, lines):
+        with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
             page.route("**/*", lambda route: route.fulfill(body=html, content_type="text/html"))
             page.goto("http://127.0.0.1/card")
-            times_s.append(page.evaluate(PAINTED) / 1000)
-            assert page.locator(".lead .line").count() == 16
-            page.close()
-    return statistics.median(times_s)
+            seconds = page.evaluate(PAINTED) / 1000
+            assert page.locator(".lead .line").count() == lines
+        return seconds
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        rounds = [(painted_s(card, 16), painted_s("<!doctype html>word", 0)) for _ in range(DRAWINGS)]
+    return map(statistics.median, zip(*rounds, strict=True))
 
 
 def main():
@@ -77,10 +79,12 @@ def main():
     parser.add_argument("--days", type=float, default=7)
     with ProcessPoolExecutor(1) as pool:  # so that its memory can be told apart
         rows, page = pool.submit(stored, int(parser.parse_args().days * 86400)).result()
-    rows.append(("Drawing the card, s", drawing_s(page), 0.5))
+    card_s, word_s = drawing_s(page)
+    rows.append(("Drawing the card, s", card_s, 0.5))
     print(f"{'':<40}{'measured':>9}{'budget':>8}")
     for label, measured, budget in rows:
         print(f"{label:<40}{measured:>9.2f}{budget:>8g}{'' if measured <= budget else '  OVER'}")
+    print(f"The card takes {card_s / word_s:.1f} times as long as a page of one word ({word_s:.2f} s)")
     return int(any(measured > budget for _, measured, budget in rows))
 
 

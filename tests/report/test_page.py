@@ -113,3 +113,10 @@ def test_a_live_card_that_has_gone_quiet_says_so(show, page):
     assert show(profile).locator(".state").inner_text() == "live"
     page.clock.run_for("05:00")
     assert page.locator(".state").inner_text() == "stopped reporting"
+
+
+def test_numbers_are_written_as_the_browser_would_write_them(show):
+    page = show(simulation.profile())
+    for digits, values in {3: [0, 0.0004, 0.125, 0.9996], 1: [1, 7.26, 99.96], 0: [100, 999.5, 1980, 1234567]}.items():
+        wanted = f"values => values.map(v => v.toLocaleString('en-US', {{maximumFractionDigits: {digits}}}))"
+        assert page.evaluate("values => values.map(formatNumber)", values) == page.evaluate(wanted, values)

@@ -31,8 +31,7 @@ function runsOf(series, [from, to]) {
   return runs.filter((run) => run.length);
 }
 
-function createFrame(box, profile, height, left = MARGIN.left) {
-  const width = Math.max(box.clientWidth, 200);
+function createFrame({ width, height }, profile, left = MARGIN.left) {
   const range = timeline.zoom ?? [0, Math.max(profile.duration_s, 0.1)];
   const span = width - left - MARGIN.right;
   const x = (t) => left + ((t - range[0]) / (range[1] - range[0])) * span;
@@ -46,8 +45,8 @@ function createFrame(box, profile, height, left = MARGIN.left) {
   return { root, area, range, x, time, left, right: width - MARGIN.right, bottom };
 }
 
-function drawChart(box, chart, profile, height) {
-  const frame = createFrame(box, profile, height);
+function drawChart(size, chart, profile) {
+  const frame = createFrame(size, profile);
   const lines = linesOf(chart, profile).map((line) => ({ ...line, runs: runsOf(line.series, frame.range) }));
   const peak = Math.max(0, ...lines.map(({ series, runs }) => Math.max(0, ...runs.flat().map((i) => series.max[i]))));
   // A limit far above the data would flatten it. GPU memory is always shown against capacity.
@@ -68,7 +67,7 @@ function drawChart(box, chart, profile, height) {
     frame.root.append(svg("text", { x: frame.right, y: limit ? y(limit) - 4 : 10, "text-anchor": "end" }, words));
     if (limit) frame.root.append(svg("line", { class: "limit", x1: frame.left, x2: frame.right, y1: y(limit), y2: y(limit) }));
   }
-  mount(box, frame, profile, chart, lines);
+  return finish(frame, profile, chart, lines);
 }
 
 function pathsOf({ series, runs, index }, frame, y, duration) {
@@ -87,10 +86,14 @@ function pathsOf({ series, runs, index }, frame, y, duration) {
   };
 }
 
-function drawHeatStrip(box, chart, profile) {
+function heatStripHeight(chart, profile) {
+  return MARGIN.top + linesOf(chart, profile).length * HEAT_ROW + MARGIN.bottom;
+}
+
+function drawHeatStrip(size, chart, profile) {
   const lines = linesOf(chart, profile);
   const left = Math.max(MARGIN.left, ...lines.map((line) => line.name.length * 6.6 + 8));
-  const frame = createFrame(box, profile, MARGIN.top + lines.length * HEAT_ROW + MARGIN.bottom, left);
+  const frame = createFrame(size, profile, left);
   lines.forEach(({ series, name }, row) => {
     const top = MARGIN.top + row * HEAT_ROW;
     const shades = new Map();
@@ -102,10 +105,10 @@ function drawHeatStrip(box, chart, profile) {
     for (const [shade, d] of shades) frame.area.append(svg("path", { class: "heat", d, opacity: 0.1 + shade * 0.045 }));
     frame.root.append(svg("text", { x: left - 6, y: top + 11, "text-anchor": "end" }, name));
   });
-  mount(box, frame, profile, chart, lines);
+  return finish(frame, profile, chart, lines);
 }
 
-function mount(box, frame, profile, chart, lines) {
+function finish(frame, profile, chart, lines) {
   const upright = { y: MARGIN.top, height: frame.bottom - MARGIN.top };
   frame.area.prepend(...bandsOf(profile, frame, upright));
   for (const mark of profile.report.marks) {
@@ -119,7 +122,6 @@ function mount(box, frame, profile, chart, lines) {
   frame.area.append(cursor);
   frame.root.append(frame.area);
   frame.root.setAttribute("aria-label", `${chart.title} over time`);
-  box.replaceChildren(frame.root);
   timeline.plots.push({ frame, cursor });
 
   const timeAt = (event) => frame.time(event.clientX - frame.root.getBoundingClientRect().left);
@@ -139,6 +141,7 @@ function mount(box, frame, profile, chart, lines) {
   frame.root.addEventListener("pointercancel", () => { timeline.dragFrom = null; });
   frame.root.addEventListener("pointerleave", hideCursor);
   frame.root.addEventListener("dblclick", () => zoomTo(null));
+  return frame.root;
 }
 
 // A name is written on the widest of its spans in view, if it fits there.

@@ -26,17 +26,16 @@ function redraw() {
   const { report } = profile;
   const root = document.getElementById("gpucal");
   const plots = [];
-  const plot = (title, extra, draw) => {
-    const box = html("div", { class: "plot" });
-    plots.push(() => draw(box));
+  // A box has its height while it is still empty, or an update would scroll the reader back up.
+  const plot = (title, extra, height, draw) => {
+    const box = html("div", { class: "plot", style: `height:${height}px` });
+    plots.push({ box, height, draw });
     return html("figure", {}, html("figcaption", {}, html("b", {}, title), extra), box);
   };
   const charts = (list, kind, height) => html("div", { class: `charts ${kind}` }, list.map((chart) => (
-    plot(chart.title, [html("span", { class: "muted" }, chart.unit), hostLegend(chart)], (box) => drawChart(box, chart, profile, height)))));
+    plot(chart.title, [html("span", { class: "muted" }, chart.unit), hostLegend(chart)], height, (size) => drawChart(size, chart, profile)))));
   const busy = report.lead_charts.find((chart) => chart.metrics[0] === "utilization_pct");
 
-  // Hold the height while the charts are empty, or an update would scroll the reader back up.
-  root.style.minHeight = `${root.offsetHeight}px`;
   hideCursor();
   timeline.plots = [];
   root.replaceChildren();
@@ -47,14 +46,15 @@ function redraw() {
     (report.lead_charts.length > 0 || report.charts.length > 0) && toolbar(report),
     charts(report.lead_charts, "lead", 220),
     busy && plot("Utilisation by GPU", html("span", { class: "muted" }, "stronger is busier; blank is no reading"),
-      (box) => drawHeatStrip(box, busy, profile)),
+      heatStripHeight(busy, profile), (size) => drawHeatStrip(size, busy, profile)),
     charts(report.charts, "rest", 140),
     report.tables.map((one) => html("section", { class: "gpus" }, table(one.columns, one.rows))),
     report.folded.map((section) => fold(section.title, section.title, sectionBody(section))),
   ]);
-  plots.forEach((draw) => draw());
-  root.style.minHeight = "";
+  // Measure everything first: a width that is asked for after a change lays the page out again.
   page.width = root.clientWidth;
+  const widths = plots.map(({ box }) => Math.max(box.clientWidth, 200));
+  plots.forEach(({ box, height, draw }, i) => box.append(draw({ width: widths[i], height })));
   document.title = `${report.title} \u00b7 GPU profile`;
 }
 

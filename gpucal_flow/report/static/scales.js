@@ -31,7 +31,9 @@ function formatTime(seconds, parts = 2) {
   return words.slice(0, parts).join(" ");
 }
 
+// Not toLocaleString: loading the locale's data takes as long as drawing the lines.
 function formatNumber(value) {
-  const digits = value >= 100 ? 0 : value >= 1 ? 1 : 3;
-  return value.toLocaleString("en-US", { maximumFractionDigits: digits });
+  if (value >= 100) return String(Math.round(value)).replace(/\B(?=(\d{3})+$)/g, ",");
+  const scale = value >= 1 ? 10 : 1000;
+  return String(Math.round(value * scale) / scale);
 }
