@@ -31,12 +31,12 @@ def optimizer_module() -> Any:
 
 def loader_settings(iterator: Any) -> tuple[Any, dict[str, Any]]:
     """The dataset, and the SetUp fields of the DataLoader that made this iterator."""
-    workers = iterator._num_workers
+    workers = int(iterator._num_workers)  # a sweep's may be NumPy's
     return iterator._dataset, {
         "loader_workers": workers,
         "pin_memory": bool(iterator._pin_memory),
         "persistent_workers": bool(iterator._persistent_workers),
-        "prefetch_factor": iterator._prefetch_factor if workers else None,
+        "prefetch_factor": int(iterator._prefetch_factor) if workers else None,
     }
 
 

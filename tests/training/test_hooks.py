@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -204,6 +205,18 @@ def test_the_set_up_is_observed(reentrant):
     expected |= {"parameters": 11, "trainable_parameters": 8, "device": "cpu", "trainer": None}
     assert {key: training["set_up"][key] for key in expected} == expected
     assert training["count"] == 8
+
+
+def test_a_loaders_settings_may_be_numpys_as_a_sweeps_are():
+    def work():
+        model = small()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for batch in DataLoader(torch.ones(8, 4), num_workers=np.int64(1), prefetch_factor=np.int64(3)):
+            model(batch).sum().backward()
+            optimizer.step()
+
+    set_up = training_of(work)["set_up"]
+    assert (set_up["loader_workers"], set_up["prefetch_factor"]) == (1, 3)
 
 
 def test_fp32_master_weights_of_a_bf16_model_are_mixed_precision():
