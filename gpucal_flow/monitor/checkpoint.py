@@ -3,6 +3,7 @@
 import io
 import pickle
 from array import array
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ class Checkpoint(NamedTuple):
     """The columns stay out of the pickle: they are several MB, and malloc would keep the room for each copy."""
 
     pickled: bytes
-    columns: list[pickle.PickleBuffer]
+    columns: Sequence[pickle.PickleBuffer | memoryview]
 
     @classmethod
     def of(cls, recorder: "Recorder") -> "Checkpoint":
@@ -31,7 +32,7 @@ class Checkpoint(NamedTuple):
         return recorder
 
 
-def _column(typecode: str, buffer: pickle.PickleBuffer) -> "array[float]":
+def _column(typecode: str, buffer: pickle.PickleBuffer | memoryview) -> "array[float]":
     column: array[float] = array(typecode)
     column.frombytes(memoryview(buffer).cast("B"))
     return column

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +25,7 @@ _ANSWER_S = 5.0
 class Request(NamedTuple):
     checkpoint: Checkpoint | None
     """To replace the sampler's copy."""
-    lines: list[PickleBuffer]
+    lines: Sequence[PickleBuffer | memoryview]
     """What that copy has yet to fold."""
     question: Callable[["Recorder"], Any]
     wants_checkpoint: bool

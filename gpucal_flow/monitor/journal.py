@@ -66,6 +66,10 @@ class Journal:
             self._changed.notify_all()
             return action(self._taken_back())
 
+    def end_loan(self) -> None:
+        with self._changed:
+            self._taken_back()
+
     def wait_for(self, condition: Callable[[Recorder], bool], timeout_s: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: condition(self._taken_back()), timeout_s)

@@ -1,7 +1,7 @@
 """One value, pickled, over the socket between a step and its sampler.
 
-Its `PickleBuffer`s, which can be several MB, follow the pickle as they are. They are read into a mapping of their own,
-which goes back to the system as soon as they are dropped: malloc would keep the room.
+Its `PickleBuffer`s, which can be several MB, follow the pickle as they are. They arrive as views of a mapping of
+their own, which goes back to the system as soon as they are dropped: malloc would keep the room.
 """
 
 import io
@@ -36,7 +36,8 @@ def receive(connection: socket.socket) -> Any:
         room = memoryview(mmap.mmap(-1, edges[-1], access=mmap.ACCESS_COPY) if edges[-1] else bytearray())
         if file.readinto(room) < len(room):
             raise EOFError("the other end hung up in the middle of a parcel")
-    buffers = [pickle.PickleBuffer(room[start:end]) for start, end in itertools.pairwise(edges)]
+    # Not PickleBuffers again: before Python 3.13, one that wraps a memoryview can crash the garbage collector.
+    buffers = [room[start:end] for start, end in itertools.pairwise(edges)]
     return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 

@@ -141,6 +141,7 @@ class Monitor:
             self._give_up(error)
         finally:
             self._drop_child()
+            self._journal.end_loan()  # here, because in the main thread the work's signal handlers could raise
             if self._samples:
                 self._samples.close()
 

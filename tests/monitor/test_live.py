@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import threading
 
 import pytest
 
@@ -11,7 +12,7 @@ import gpucal_flow as gc
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import card_text_of, recording_of
 from gpucal_flow.api.watch import Run
-from gpucal_flow.monitor import delegate
+from gpucal_flow.monitor import delegate, journal
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.record.model import Context
 from gpucal_flow.record.recorder import Recorder
@@ -64,6 +65,25 @@ def test_the_samplers_card_has_what_only_the_step_knows(run, drawn_here):
     assert all(theirs[key] == ours[key] for key in ("state", "context", "criteria", "software", "started_at", "driver"))
     gates = {finding.id for finding in run._gate.findings}
     assert gates <= {finding["id"] for finding in theirs["findings"]}
+
+
+def test_the_sampler_can_draw_a_real_training_loop(run, drawn_here):
+    from tests.support import training_job
+
+    run.start()
+    training_job.train()
+    assert keeps_up_without_the_step(run, drawn_here)
+    assert run.live(recording_of, CARD).training.set_up.optimizer
+
+
+def test_the_last_lines_are_folded_where_no_signal_handler_can_raise(run, drawn_here, monkeypatch):
+    run.start()
+    assert keeps_up_without_the_step(run, drawn_here)
+    threads, unpack = set(), journal.unpack
+    monkeypatch.setattr(journal, "unpack", lambda lines: threads.add(threading.current_thread().name) or unpack(lines))
+    run.stop(None)
+    assert readings(recording_of(run.profile()))
+    assert threads == {"gpucal-monitor"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

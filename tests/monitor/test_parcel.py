@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 import threading
 from array import array
 from pickle import PickleBuffer
@@ -30,10 +32,20 @@ def received(data):
 
 
 @pytest.mark.parametrize("columns", [[], COLUMNS[:1], COLUMNS])
-def test_buffers_arrive_whole_and_can_be_sent_on(columns):
+def test_buffers_arrive_whole(columns):
     value = ("text", list(map(PickleBuffer, columns)))
-    text, buffers = received(bytes_of(received(bytes_of(value))))
+    text, buffers = received(bytes_of(value))
     assert (text, list(map(bytes, buffers))) == ("text", list(map(bytes, columns)))
+
+
+def test_the_garbage_collector_can_free_what_was_received():
+    code = (
+        "import gc, pickle, socket; from gpucal_flow.monitor import parcel; ours, theirs = socket.socketpair();"
+        "parcel.send(theirs, [pickle.PickleBuffer(b'abc')]);"
+        "cycle = parcel.receive(ours); cycle.append(cycle); del cycle; gc.collect()"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
+    assert (ran.returncode, ran.stderr) == (0, b"")
 
 
 def test_a_parcel_that_is_cut_short_is_not_made_up_with_zeros():
