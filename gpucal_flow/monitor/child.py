@@ -28,7 +28,7 @@ _BOOT = (
     "from gpucal_flow.monitor.sampler import main; main()"
 )
 _REAP_S = 0.2
-# Readings wait in the pipe for a twentieth of the run so far, up to this. Folding several at once costs the step
+# Readings wait in the pipe for a twentieth of the run so far, up to this. Taking several at once costs the step
 # far less, and the pipe outlives a sampler that crashes.
 _LONGEST_NAP_S = 5.0
 _PIPE_BYTES = 65536
@@ -120,15 +120,18 @@ class Child:
 
     def _read(self) -> None:
         assert self._process.stdout is not None
-        rest = b""
+        rest, heard_bytes = b"", 0
         with contextlib.suppress(OSError), self._process.stdout as output:
             while chunk := output.read(_PIPE_BYTES):
                 self.heard_s = time.monotonic()
+                heard_bytes += len(chunk)
                 lines, _, rest = (rest + chunk).rpartition(b"\n")
                 if lines:
                     self._deliver(self, lines)
                 if len(chunk) < _PIPE_BYTES // 2:
-                    self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s)
+                    # If the pipe filled during each nap, we would fall ever further behind.
+                    half_full_s = (self.heard_s - self.started_s) * (_PIPE_BYTES // 2) / heard_bytes
+                    self.nap_s = min((self.heard_s - self._origin_s) / 20, self._longest_nap_s, half_full_s)
                     self._hurry.wait(self.nap_s)
         self._deliver(self, None)
 

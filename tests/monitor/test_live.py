@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 
 import pytest
 
@@ -12,8 +13,9 @@ import gpucal_flow as gc
 from gpucal_flow.api.criteria import resolve_criteria
 from gpucal_flow.api.result import card_text_of, recording_of
 from gpucal_flow.api.watch import Run
-from gpucal_flow.monitor import delegate, journal
+from gpucal_flow.monitor import child, delegate, journal
 from gpucal_flow.monitor.settings import resolve_settings
+from gpucal_flow.monitor.wire import Orders
 from gpucal_flow.record.model import Context
 from gpucal_flow.record.recorder import Recorder
 from gpucal_flow.report.payload import CARD
@@ -117,6 +119,18 @@ def test_a_sampler_that_does_not_answer_in_time_is_not_asked_again(driver, run, 
     os.kill(sampler, signal.SIGCONT)
     assert not keeps_up_without_the_step(run, drawn_here)
     assert samplers(driver) == [sampler]
+
+
+def test_the_pipe_is_emptied_before_it_fills_however_old_the_run_is(monkeypatch):
+    monkeypatch.setattr(child, "_LONGEST_NAP_S", 1000)
+    naps_s = []
+    orders = Orders(os.getpid(), time.monotonic() - 10**6, 0.02, "healthy-node")
+    sampler = child.Child(orders, lambda sampler, lines: naps_s.append(sampler.nap_s))
+    sampler.hurry()  # so that it plans its naps, and takes none
+    try:
+        wait_for(lambda: any(0 < nap_s < 5 for nap_s in naps_s))
+    finally:
+        sampler.end()
 
 
 def test_a_drawing_that_fails_does_not_stop_the_readings(driver, run):
