@@ -4,7 +4,7 @@ import io
 import pickle
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from gpucal_flow.record.recorder import Recorder
@@ -22,8 +22,16 @@ class Checkpoint(NamedTuple):
     def of(cls, recorder: "Recorder") -> "Checkpoint":
         """It shares the recorder's memory, so add nothing to the recorder while this lives."""
         file, columns = io.BytesIO(), list[pickle.PickleBuffer]()
+        by_hash: dict[int, tuple[str, pickle.PickleBuffer]] = {}
+
+        def reduced(column: "array[float]") -> tuple[Any, ...]:
+            """Equal columns, such as the weights of one GPU's series, share their arguments and are pickled once."""
+            data, own = column.tobytes(), (column.typecode, pickle.PickleBuffer(column))
+            first = by_hash.setdefault(hash(data), own)
+            return _column, first if (first[0], bytes(first[1])) == (column.typecode, data) else own
+
         pickler = pickle.Pickler(file, PROTOCOL, buffer_callback=columns.append)
-        pickler.dispatch_table = {array: lambda column: (_column, (column.typecode, pickle.PickleBuffer(column)))}
+        pickler.dispatch_table = {array: reduced}
         pickler.dump(recorder)
         return cls(file.getvalue(), columns)
 

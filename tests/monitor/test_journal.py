@@ -3,11 +3,13 @@
 import random
 import socket
 import threading
+from array import array
 from functools import partial
 from operator import attrgetter, methodcaller
 
 import pytest
 
+from gpucal_flow.monitor import checkpoint
 from gpucal_flow.monitor import journal as journal_module
 from gpucal_flow.monitor.delegate import Delegate, serve
 from gpucal_flow.monitor.journal import Journal
@@ -115,6 +117,16 @@ def test_lines_do_not_pile_up_whether_or_not_anybody_asks(asks, new_sampler, mon
     monkeypatch.setattr(journal_module, "unpack", lambda lines: replayed.append(lines) or unpack(lines))
     assert readings_in(journal.apply(SNAPSHOT)) == 200
     assert sum(map(len, replayed)) <= 200
+
+
+@pytest.mark.parametrize("hash_of", [hash, lambda data: 0])
+def test_equal_columns_are_held_once_and_come_back_apart(hash_of, monkeypatch):
+    monkeypatch.setattr(checkpoint, "hash", hash_of, raising=False)
+    columns = [array("d", values) for values in ([1, 2], [1, 2], [1, 3])]
+    made = checkpoint.Checkpoint.of(columns)
+    opened = made.opened()
+    assert (len(made.columns), opened) == (2, columns)
+    assert opened[0] is not opened[1]
 
 
 def test_a_garbled_line_costs_only_itself(new_sampler):
