@@ -13,6 +13,7 @@ from types import TracebackType
 from gpucal_flow.diagnosis.failure.root_error import failure_of as failure_of  # the adapters get it with Session
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.failure import Failure
+from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recorder import FULL, Detail
 from gpucal_flow.model.recording import Context, Measured, Recording, State
 from gpucal_flow.model.training import Region
@@ -40,6 +41,12 @@ def profile(
     torch: bool | None = None,
     price_per_hour: float | None = None,
     flops_per_step: float | None = None,
+    stacks: bool | None = None,
+    hang_after_s: float | None = None,
+    stop_on: str | Sequence[str] | None = None,
+    idle_after_s: float | None = None,
+    on_finding: Callable[[Finding, Profile], object] | str | None = None,
+    export: str | Sequence[str] | None = None,
 ) -> "Watch":
     """Watch the GPUs during a `with` block. Afterwards, the watch's `result` is its Profile.
 
@@ -48,9 +55,25 @@ def profile(
     :param torch: time PyTorch's steps and their phases; on by default
     :param price_per_hour: in dollars, for all that the work holds; by default, the list price of its GPUs
     :param flops_per_step: the work in one training step of all ranks, for MFU
+    :param stacks: look at what the code is doing while the GPUs idle or hang; on by default
+    :param hang_after_s: how long without progress is a hang; 300 by default
+    :param stop_on: `"hang"`, `"idle"` or both: save the evidence, then end the work
+    :param idle_after_s: how long all the GPUs must idle for `"idle"`; 1800 by default
+    :param on_finding: called with the Finding and the Profile, once for each new warning or failure
+    :param export: also send the metrics and findings to any of `"otlp"`, `"mlflow"` and `"wandb"`
     """
     settings = resolve_settings(
-        interval, samples_path, torch=torch, price_per_hour=price_per_hour, flops_per_step=flops_per_step
+        interval,
+        samples_path,
+        torch=torch,
+        price_per_hour=price_per_hour,
+        flops_per_step=flops_per_step,
+        stacks=stacks,
+        hang_after_s=hang_after_s,
+        stop_on=stop_on,
+        idle_after_s=idle_after_s,
+        on_finding=on_finding,
+        export=export,
     )
     return Watch(Session(settings, Context()))
 

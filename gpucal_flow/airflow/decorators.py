@@ -8,6 +8,7 @@ from gpucal_flow.airflow.operators import GpuCheckOperator
 from gpucal_flow.util.signatures import implemented_by
 
 if TYPE_CHECKING:
+    from gpucal_flow.model.findings import Finding
     from gpucal_flow.result import Profile
 
 
@@ -52,6 +53,12 @@ def gpu_profile_task(
     torch: bool | None = None,
     price_per_hour: float | None = None,
     flops_per_step: float | None = None,
+    stacks: bool | None = None,
+    hang_after_s: float | None = None,
+    stop_on: str | Sequence[str] | None = None,
+    idle_after_s: float | None = None,
+    on_finding: Callable[["Finding", "Profile"], object] | str | None = None,
+    export: str | Sequence[str] | None = None,
     samples_path: str | None = None,
     artifact_path: Any = None,
     conn_id: str | None = None,

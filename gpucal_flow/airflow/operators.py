@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.airflow import compat
 from gpucal_flow.health.check.criteria import check_names, resolve_criteria
-from gpucal_flow.monitor.settings import TRAINING_OPTIONS, resolve_settings
+from gpucal_flow.monitor.settings import RUN_OPTIONS, resolve_settings
 from gpucal_flow.util.errors import GpucalError
 
 if TYPE_CHECKING:
+    from gpucal_flow.model.findings import Finding
     from gpucal_flow.result import Profile
 
 THRESHOLDS = (
@@ -50,6 +51,12 @@ class GpuCheckOperator(compat.BaseOperator):
     :param torch: whether to time PyTorch's steps and their phases; it does by default
     :param price_per_hour: in dollars, for all that the task holds; the catalogue's by default
     :param flops_per_step: the work in one training step of all ranks, for MFU
+    :param stacks: look at what the code is doing while the GPUs idle or hang; on by default
+    :param hang_after_s: how long without progress is a hang; 300 by default
+    :param stop_on: ``"hang"``, ``"idle"`` or both: save the evidence, then end the work
+    :param idle_after_s: how long all the GPUs must idle for ``"idle"``; 1800 by default
+    :param on_finding: called with the Finding and the Profile, once for each new warning or failure
+    :param export: also send the metrics and findings to any of ``"otlp"``, ``"mlflow"`` and ``"wandb"``
     :param samples_path: a CSV file on the worker that gets every reading (templated)
     :param artifact_path: a folder, as an ObjectStoragePath or its URL, for the full profile and page (templated)
     :param conn_id: the connection for ``artifact_path`` (templated)
@@ -61,7 +68,7 @@ class GpuCheckOperator(compat.BaseOperator):
         *("check_options", "op_args", "op_kwargs", "bash_command", "env", "samples_path", "artifact_path", "conn_id"),
     )
     template_fields_renderers = {"op_args": "py", "op_kwargs": "py", "bash_command": "bash", "env": "json"}  # noqa: RUF012
-    shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs", "on_unhealthy")
+    shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs", "on_unhealthy", "on_finding")
     ui_color = "#d9f0e3"
 
     def __init__(
@@ -86,6 +93,12 @@ class GpuCheckOperator(compat.BaseOperator):
         torch: bool | None = None,
         price_per_hour: float | None = None,
         flops_per_step: float | None = None,
+        stacks: bool | None = None,
+        hang_after_s: float | None = None,
+        stop_on: str | Sequence[str] | None = None,
+        idle_after_s: float | None = None,
+        on_finding: Callable[["Finding", "Profile"], object] | str | None = None,
+        export: str | Sequence[str] | None = None,
         samples_path: str | None = None,
         artifact_path: Any = None,
         conn_id: str | None = None,
@@ -111,6 +124,12 @@ class GpuCheckOperator(compat.BaseOperator):
         self.torch = torch
         self.price_per_hour = price_per_hour
         self.flops_per_step = flops_per_step
+        self.stacks = stacks
+        self.hang_after_s = hang_after_s
+        self.stop_on = stop_on
+        self.idle_after_s = idle_after_s
+        self.on_finding = on_finding
+        self.export = export
         self.samples_path = samples_path
         self.artifact_path = artifact_path
         self.conn_id = conn_id
@@ -150,7 +169,7 @@ class GpuCheckOperator(compat.BaseOperator):
         return {**others, **{name: value for name in THRESHOLDS if (value := getattr(self, name)) is not None}}
 
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name in ("interval", *TRAINING_OPTIONS) if (value := getattr(self, name)) is not None}
+        return {name: value for name in RUN_OPTIONS if (value := getattr(self, name)) is not None}
 
     def _validate_literals(self) -> None:
         """Templates and XComArgs have no value yet; they are checked when the task runs."""

@@ -32,6 +32,15 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 @click.option("--torch/--no-torch", default=None, help="Time PyTorch's steps and their phases.  [default: torch]")
 @click.option("--price-per-hour", metavar="USD", help="The price of all that CMD holds.  [default: the catalogue's]")
 @click.option("--flops-per-step", metavar="N", help="The work in one step of all ranks, for MFU.")
+@click.option("--stacks/--no-stacks", default=None, help="Name the lines behind idle time or hangs.  [default: stacks]")
+@click.option(
+    "--hang-after", "hang_after_s", metavar="SECONDS", help="No progress for this long is a hang.  [default: 300]"
+)
+@click.option("--stop-on", multiple=True, metavar="hang|idle", help="Save the evidence, end CMD and exit with 124.")
+@click.option(
+    "--idle-after", "idle_after_s", metavar="SECONDS", help="How long is idle, for --stop-on.  [default: 1800]"
+)
+@click.option("--export", multiple=True, metavar="otlp|mlflow|wandb", help="Also send the metrics and findings there.")
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARGS]...")
 def run(
     out: Path | None,
@@ -43,7 +52,7 @@ def run(
     **options: object,
 ) -> int:
     """Run CMD, watch its GPUs, and exit with its exit code."""
-    settings = resolve_settings(interval, samples, **options)
+    settings = resolve_settings(interval, samples, **{name: value for name, value in options.items() if value != ()})
     for option, path in {"--out": out, "--html": html, "--xcom": xcom, "--samples": samples}.items():
         output.require_writable(option, path)
     sinks = [sink(path) for sink, path in ((json_file, out), (html_file, html)) if path]

@@ -8,7 +8,7 @@ from metaflow.exception import MetaflowException
 
 from gpucal_flow.health.check.criteria import resolve_criteria
 from gpucal_flow.metaflow import internals, resources, shipping
-from gpucal_flow.metaflow.options import DecoratorSignature, Options, parse_options, shipped_config
+from gpucal_flow.metaflow.options import DecoratorSignature, Options, importable_name, parse_options, shipped_config
 from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuWatch
 from gpucal_flow.monitor.sampler_process import SHIPPED_BINDING, binding_path
 from gpucal_flow.storage.metaflow_tasks import CARD_TYPE
@@ -31,6 +31,12 @@ class gpu_profile(DecoratorSignature, StepMutator):
     :param torch: time PyTorch's steps and their phases; on by default
     :param price_per_hour: in dollars, for all that the task holds; by default, the list price of its GPUs
     :param flops_per_step: the work in one training step of all ranks, for MFU
+    :param stacks: look at what the code is doing while the GPUs idle or hang; on by default
+    :param hang_after_s: how long without progress is a hang; 300 by default
+    :param stop_on: `"hang"`, `"idle"` or both: save the evidence, then end the work
+    :param idle_after_s: how long all the GPUs must idle for `"idle"`; 1800 by default
+    :param on_finding: called with the Finding and the Profile, once for each new warning or failure
+    :param export: also send the metrics and findings to any of `"otlp"`, `"mlflow"` and `"wandb"`
     :param check: first check the GPUs at the level `"passive"`, `"smoke"` or `"burn"`, and fail the step if they fail
     :param check_options: the thresholds that `check()` takes, with `skip` and `config`
     :param baseline: `"last"` compares this task with the same step of the flow's last successful run
@@ -103,6 +109,8 @@ def _plain(value: Any) -> Any:
     """Metaflow stores a decorator's arguments as JSON."""
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
+    if callable(value):
+        return importable_name(value)
     return value if isinstance(value, _PLAIN) else sorted(value) if isinstance(value, set) else str(value)
 
 

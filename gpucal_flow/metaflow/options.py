@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from gpucal_flow.health.check.criteria import check_names
 from gpucal_flow.model.sharing import digest
-from gpucal_flow.monitor.settings import TRAINING_OPTIONS, Settings, resolve_settings
+from gpucal_flow.monitor.settings import RUN_OPTIONS, Settings, resolve_settings
 from gpucal_flow.processes.launcher import PACKAGE
 from gpucal_flow.storage.metaflow_tasks import DEFAULT_PREFIX
 from gpucal_flow.util.arguments import as_flag, as_number, require_known
@@ -30,6 +31,12 @@ class DecoratorSignature:
         torch: bool | None = None,
         price_per_hour: float | None = None,
         flops_per_step: float | None = None,
+        stacks: bool | None = None,
+        hang_after_s: float | None = None,
+        stop_on: str | Sequence[str] | None = None,
+        idle_after_s: float | None = None,
+        on_finding: Callable[[Any, Any], object] | str | None = None,
+        export: str | Sequence[str] | None = None,
         check: str | bool | None = None,
         check_options: Mapping[str, Any] | None = None,
         baseline: str | None = None,
@@ -40,6 +47,7 @@ class DecoratorSignature:
 
 
 ARGUMENTS = keywords_of(DecoratorSignature)
+CALLBACKS = SimpleNamespace()
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,17 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     baseline = str(kwargs.get("baseline")).lower()
     if baseline not in ("last", "none", "false"):
         raise GpucalError(f'baseline must be "last" or None, not {kwargs["baseline"]!r}')
-    settings = resolve_settings(**{name: kwargs.get(name) for name in ("interval", "samples_path", *TRAINING_OPTIONS)})
+    settings = resolve_settings(**{name: kwargs.get(name) for name in ("samples_path", *RUN_OPTIONS)})
     artifacts = (f"{prefix}num_gpus", f"{prefix}data") if wanted else None
     return Options(settings, artifacts, _check(kwargs), baseline == "last")
+
+
+def importable_name(function: Callable[..., Any]) -> str:
+    """A name that finds even a lambda again. Each task runs the flow's file, and so gives out the same names."""
+    known = vars(CALLBACKS)
+    name = next((name for name, one in known.items() if one is function), f"function_{len(known)}")
+    known[name] = function
+    return f"{__name__}:CALLBACKS.{name}"
 
 
 def shipped_config(path: object) -> str:

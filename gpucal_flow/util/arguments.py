@@ -2,10 +2,11 @@
 
 import difflib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from gpucal_flow.util.errors import GpucalError
+from gpucal_flow.util.errors import GpucalError, describe
 
 
 def as_number(name: str, value: object, lowest: float, highest: float) -> float:
@@ -30,6 +31,29 @@ def as_count(name: str, value: object, highest: int = 10_000, lowest: int = 0) -
     if not number.is_integer():
         raise GpucalError(f"{name} must be a whole number, not {value!r}")
     return int(number)
+
+
+def as_choices(name: str, value: object, known: Sequence[str]) -> tuple[str, ...]:
+    """Some of `known`, given as a list or as text that commas or spaces separate."""
+    parts = value if isinstance(value, (list, tuple, set, frozenset)) else [value] if value else []
+    words = " ".join(map(str, parts)).replace(",", " ").lower().split()
+    require_known(name, words, known)
+    return tuple(word for word in known if word in words)
+
+
+def as_function(name: str, value: object) -> Callable[..., Any]:
+    """A function, or the one that "module:function" names, where only text can be given."""
+    found = value
+    if isinstance(value, str):
+        import pkgutil
+
+        try:
+            found = pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise GpucalError(f"{name} names {value!r}, which cannot be imported ({describe(error)})") from None
+    if not callable(found):
+        raise GpucalError(f'{name} must be a function, or its name as "module:function", not {value!r}')
+    return found
 
 
 def as_path(value: str | os.PathLike[str]) -> Path:
