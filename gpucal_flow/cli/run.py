@@ -7,10 +7,7 @@ from pathlib import Path
 import click
 
 from gpucal_flow.cli import output
-from gpucal_flow.command.capture import Capture
-from gpucal_flow.command.command_line import task_name, why_it_cannot_run
-from gpucal_flow.command.foreground import Command
-from gpucal_flow.diagnosis.failure.root_error import failure_of_command
+from gpucal_flow.command.command_line import task_name
 from gpucal_flow.model.recording import Context
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.result import Profile, report_of
@@ -18,9 +15,7 @@ from gpucal_flow.session import Session
 from gpucal_flow.sinks.files import html_file, json_file, xcom_file
 from gpucal_flow.sinks.sink import FunctionSink
 from gpucal_flow.storage.files import is_stream
-from gpucal_flow.util.errors import warn
-
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+from gpucal_flow.wrapper.watched_command import WatchedCommand
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -55,28 +50,18 @@ def run(
     settings = resolve_settings(interval, samples, **{name: value for name, value in options.items() if value != ()})
     for option, path in {"--out": out, "--html": html, "--xcom": xcom, "--samples": samples}.items():
         output.require_writable(option, path)
+    watched = WatchedCommand(command, settings)
     sinks = [sink(path) for sink, path in ((json_file, out), (html_file, html)) if path]
-    sinks.append(FunctionSink("the summary", lambda profile: _summarize(profile, capture), "inline"))
+    sinks.append(FunctionSink("the summary", lambda profile: _summarize(profile, watched), "inline"))
     if xcom:  # `--xcom /dev/stdout` must be the last line, and a file need not wait for a slow reader
         sinks.insert(len(sinks) if is_stream(xcom) else 0, xcom_file(xcom))
     session = Session(settings, Context(task=task_name(command)), sinks)
-
-    with Command(command) as child:
-        session.start()
-        capture = Capture(command, settings.capture and not settings.disabled)
-        try:
-            code = child.run(capture.stdout, capture.stderr)
-        except OSError as error:
-            warn(why_it_cannot_run(command, error))
-            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-        session.finish(failure_of_command(code, capture.finish()))
-        capture.flush()
-    return code
+    return watched.run(session)
 
 
-def _summarize(profile: Profile, capture: Capture) -> None:
+def _summarize(profile: Profile, watched: WatchedCommand) -> None:
     """Print the summary after all that the command wrote, on standard error: standard output is the command's."""
-    capture.flush()
+    watched.flush()
     try:
         output.print_summary(report_of(profile), stderr=True)
     except (OSError, SystemExit):  # nobody is listening, and what is left unwritten would change our exit code
