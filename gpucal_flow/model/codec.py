@@ -15,6 +15,11 @@ VERSION = 1
 _REQUIRED_KEYS = ("duration_s", "devices", "findings")
 # A node has at most 64 MIG slices, and each has some 30 findings. A report takes time by the square of both.
 MAX_ENTRIES = {"devices": 1024, "findings": 10_000}
+_BRIEF_KEYS = (
+    *("format", "version", "totals", "recommendation", "findings", "devices"),
+    *("simulated", "state", "started_at", "duration_s", "context"),
+)
+_QUIET = ("pass", "info", "skipped", "unknown")
 
 Document = dict[str, Any]
 
@@ -46,6 +51,23 @@ def decode(document: object) -> tuple[Recording, list[Finding]]:
         return recording, from_plain(list[Finding], document["findings"], "findings")
     except GpucalError as error:
         raise GpucalError(f"damaged profile: {error}") from None
+
+
+def brief(document: Mapping[str, Any]) -> Document:
+    """A stored profile's verdicts and figures, without its readings and passed checks. It decodes as a profile does."""
+    kept = {key: document[key] for key in _BRIEF_KEYS if key in document}
+    if isinstance(findings := document.get("findings"), list):
+        kept["findings"] = [one for one in findings if not isinstance(one, dict) or one.get("status") not in _QUIET]
+    if isinstance(devices := document.get("devices"), list):
+        kept["devices"] = [_only(device, "uuid", "name", "vendor") for device in devices[-1:]]
+    return kept | {
+        "host": _only(document.get("host", {}), "name"),
+        "criteria": _only(document.get("criteria", {}), "level"),
+    }
+
+
+def _only(value: object, *keys: str) -> object:
+    return {key: value[key] for key in keys if key in value} if isinstance(value, dict) else value
 
 
 def decode_analysis(document: Mapping[str, Any]) -> Analysis | None:

@@ -61,3 +61,11 @@ class Recommendation(Resources):
     """The advice in words."""
     code: str | None = None
     """The request to paste: Metaflow's decorators, a pod's resources or #SBATCH lines."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecommendation(Recommendation):
+    """What to ask for, going by many runs of a step. `requested` is the latest run's, and `used` their peak."""
+
+    runs: int = 0
+    """How many good runs it rests on: recent ones that finished, and were long enough to show their peak."""

@@ -17,6 +17,8 @@ from gpucal_flow.util.errors import GpucalError, describe
 _T = TypeVar("_T")
 CARD_TYPE = "gpucal"
 DEFAULT_PREFIX = "gpu_profile_"
+# In a task's metadata, by attempt: `codec.brief` of its profile, as JSON.
+BRIEF_FIELD = "gpucal-profile-{}"
 NOT_PROFILED = "it has no GPU profile of its own; is the step decorated with @gpu_profile?"
 _TASKS_NAMED = 5
 _PAUSES_S = (0.05, 0.25, 1.0)
@@ -45,6 +47,43 @@ def every_profile(pathspec: str, unreadable: dict[str, str]) -> Iterator[tuple[s
                 unreadable[task.pathspec] = describe(error)
             else:
                 yield from ((task.pathspec, _foreach_input(task), profile) for profile in profiles)
+
+
+def flow_names() -> list[str]:
+    """Every flow in the store, whoever ran it."""
+    with _asking_metaflow(), _in_every_namespace():
+        return sorted(flow.id for flow in metaflow.Metaflow())
+
+
+def runs_of(flow: str) -> list[Any]:
+    """The flow's Runs, newest first, whoever started them."""
+    with _asking_metaflow(missing="there is no such folder, and Metaflow knows no such flow"):
+        return list(metaflow.Flow(flow, _namespace_check=False))
+
+
+def brief_profiles(found: Any, step: str | None, unreadable: dict[str, str]) -> Iterator[tuple[str, object]]:
+    """(task, profile) for each attempt under a Run, or under one of its steps. One bad task goes into `unreadable`.
+
+    A profile is the brief one in the task's metadata where there is one, so that no artifact or card is fetched.
+    """
+    with _asking_metaflow():
+        for one in [found[step]] if step and step in found else [] if step else found:
+            for task in one:
+                try:
+                    metadata = task.metadata_dict
+                    profiles = _briefs(metadata) or list(_attempts(task))
+                except Exception as error:  # noqa: BLE001
+                    unreadable[task.pathspec] = describe(error)
+                    continue
+                if not profiles and metadata.get("attempt_ok") == "True" and metadata.get("attempt") == "0":
+                    break  # the step is not profiled, and its other tasks may be thousands
+                yield from ((task.pathspec, profile) for profile in profiles)
+
+
+def _briefs(metadata: Mapping[str, str]) -> list[object] | None:
+    """None unless each attempt left one. A killed attempt does not."""
+    names = [BRIEF_FIELD.format(attempt) for attempt in range(int(metadata.get("attempt", 0)) + 1)]
+    return [parse_text(metadata[name]) for name in names] if all(name in metadata for name in names) else None
 
 
 def failed_tasks(pathspec: str) -> list[str]:
@@ -127,12 +166,12 @@ def _between_writes(read: Callable[[], _T]) -> _T:
 
 
 @contextlib.contextmanager
-def _asking_metaflow() -> Iterator[None]:
+def _asking_metaflow(missing: str = "there is no such file, and Metaflow knows no such run or task") -> Iterator[None]:
     try:
         with _even_without_a_user():
             yield
     except MetaflowNotFound:
-        raise GpucalError("there is no such file, and Metaflow knows no such run or task") from None
+        raise GpucalError(missing) from None
     except MetaflowException as error:
         raise GpucalError(f"Metaflow could not open it: {' '.join(str(error).split())}") from None
 
@@ -147,6 +186,16 @@ def _even_without_a_user() -> Iterator[None]:
             metaflow.namespace(None)
             afterwards.callback(_forget_the_namespace)
         yield
+
+
+@contextlib.contextmanager
+def _in_every_namespace() -> Iterator[None]:
+    chosen = metaflow.get_namespace()
+    metaflow.namespace(None)
+    try:
+        yield
+    finally:
+        metaflow.namespace(chosen)
 
 
 def _forget_the_namespace() -> None:

@@ -15,6 +15,7 @@ _KEPT: dict[KeepReason, str] = {
     "gpu-may-wait": "Do not cut its CPUs: the GPU may be waiting for them.",
     "saving-unseen": "Do not cut its RAM: saving the artifacts can take far more, and was not measured.",
     "loader-may-grow": "Do not cut its RAM: the change to the loader will take more.",
+    "killed": "Do not cut its RAM: a recent run was killed, perhaps for lack of it.",
 }
 
 
@@ -23,8 +24,12 @@ def recommend(recording: Recording, findings: Sequence[Finding]) -> Recommendati
     advice = advise(recording, findings)
     if advice is None:
         return None
+    return as_recommendation(advice, _cheaper_gpu(advice.cheaper) if advice.cheaper else None, recording)
+
+
+def as_recommendation(advice: Advice, cheaper: CheaperGpu | None, recording: Recording) -> Recommendation:
+    """The advice as it is stored, in the terms of where `recording` ran."""
     kept = {"cpus": advice.cpus.kept_because, "memory_mib": advice.ram_gib.kept_because}
-    cheaper = _cheaper_gpu(advice.cheaper) if advice.cheaper else None
     return Recommendation(
         **vars(_resources(advice, lambda amount: amount.suggested)),
         requested=_resources(advice, lambda amount: amount.requested),
@@ -91,7 +96,7 @@ def _words(advice: Advice, cheaper: CheaperGpu | None, context: Context) -> str:
 
 
 def _sound_advice(advice: Advice, cheaper: CheaperGpu | None, changes: list[str], context: Context) -> list[str]:
-    kept = [_KEPT[amount.kept_because] for amount in (advice.cpus, advice.ram_gib) if amount.kept_because]
+    kept = [_KEPT[why] for amount in (advice.cpus, advice.ram_gib) if (why := amount.kept_because) and why in _KEPT]
     # A log, or a command outside a scheduler, has no request that we know of.
     is_all_judged = (platform_of(context) or context.requested_gpus) and not kept
     unchanged = "The request matches what was used" if is_all_judged else "Ask for as many GPUs as it had"

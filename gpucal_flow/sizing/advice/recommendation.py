@@ -14,12 +14,12 @@ from gpucal_flow.sizing.memory import headroom
 from gpucal_flow.sizing.prices.cost import held_devices, list_offer
 from gpucal_flow.sizing.prices.offers import Offer, shipped_offers
 
-KeepReason = Literal["doubt", "gpu-may-wait", "saving-unseen", "loader-may-grow"]
+KeepReason = Literal["doubt", "gpu-may-wait", "saving-unseen", "loader-may-grow", "killed"]
 
 # Over what the host's readings show, for a larger input or a spike that they missed.
 _HOST_MARGIN = 1.25
 # A request is left alone unless it could be cut to this share, and a GPU unless another saves as much.
-_WORTH_A_CHANGE = 0.8
+WORTH_A_CHANGE = 0.8
 # A job on one of these could as well be on another. A marketplace is a different decision.
 _LARGE_CLOUDS = ("aws", "gcp", "azure")
 # Containers begin with 64 MiB, and twice that would be full again at once.
@@ -106,7 +106,7 @@ def _host_amount(requested: float | None, used: float | None, keep: KeepReason |
         return Amount(None, used, None if keep else wanted, wanted, keep)
     if used * _HOST_MARGIN > requested:
         return Amount(requested, used, wanted, wanted)
-    if wanted > _WORTH_A_CHANGE * requested:
+    if wanted > WORTH_A_CHANGE * requested:
         return Amount(requested, used, requested, requested if keep else min(wanted, requested))
     return Amount(requested, used, requested, requested, keep) if keep else Amount(requested, used, wanted, wanted)
 
@@ -161,7 +161,7 @@ def _cheaper(usage: Usage, gpus: int, cpus: float, ram_gib: float) -> Cheaper | 
         Cheaper(offer, now_usd, span)
         for offer in shipped_offers()
         if offer.provider in providers and not offer.spot and offer.gpu != pace.gpu
-        if offer.gpu_count >= gpus and offer.usd_per_hour <= _WORTH_A_CHANGE * now_usd
+        if offer.gpu_count >= gpus and offer.usd_per_hour <= WORTH_A_CHANGE * now_usd
         if headroom.fit(required_gib, offer.gpu.memory_mib) != "does not fit"
         if offer.gpu.vendor == pace.gpu.vendor and (offer.gpu.has_bf16 or not usage.needs_bf16)
         if (offer.cpus or cpus) >= cpus and (offer.ram_gib or ram_gib) >= ram_gib

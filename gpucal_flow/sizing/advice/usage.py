@@ -56,7 +56,7 @@ _LONG_ENOUGH_S, _WITH_STEPS_S = 60.0, 10.0
 # Creating a CUDA context shows as a blip. Work, even in rare bursts, goes higher.
 _UNTOUCHED_MEAN_PCT, _UNTOUCHED_MAX_PCT = 1.0, 50.0
 # How much more an out-of-memory failure needs is not known. This is enough to rule out cards of the same class.
-_NEXT_SIZE_UP = 1.1
+NEXT_SIZE_UP = 1.1
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Usage:
         """`required_gib`, but in doubt no less than the card that it had."""
         if self.doubt is None or self.card_gib is None:
             return None if self.doubt else self.required_gib
-        return self.card_gib * (_NEXT_SIZE_UP if self.doubt == "gpu-out-of-memory" else 1)
+        return self.card_gib * (NEXT_SIZE_UP if self.doubt == "gpu-out-of-memory" else 1)
 
 
 def usage_of(recording: Recording, findings: Sequence[Finding] = ()) -> Usage:

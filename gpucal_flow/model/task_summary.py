@@ -1,0 +1,81 @@
+"""A TaskSummary: what a history keeps of one attempt's profile."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import TypeVar
+
+from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.recommendation import Recommendation
+from gpucal_flow.model.recording import Context, State
+from gpucal_flow.model.totals import Totals
+
+_K = TypeVar("_K", bound=Hashable)
+_T = TypeVar("_T")
+_UNDATED = datetime.fromtimestamp(0, timezone.utc)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TaskSummary:
+    """One attempt of one task, without its readings."""
+
+    source: str
+    """Where its profile is: a file, a pathspec or an Airflow task instance."""
+    flow: str | None
+    """The flow or the DAG. None outside an orchestrator."""
+    step: str
+    run: str
+    """The run's id. Outside an orchestrator each profile is a run, named by its file."""
+    context: Context
+    state: State
+    simulated: bool
+    started_at: datetime | None
+    duration_s: float
+    host: str | None
+    gpu: str | None
+    """The name of its last GPU."""
+    vendor: str | None
+    totals: Totals
+    recommendation: Recommendation | None
+    findings: list[Finding] = field(default_factory=list)
+    """Its warnings and failures, the gravest first."""
+
+    @property
+    def name(self) -> str:
+        """The step's name in a history, such as "TrainFlow/train"."""
+        return f"{self.flow}/{self.step}" if self.flow else self.step
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in ("failed", "interrupted")
+
+    @property
+    def cause(self) -> str | None:
+        """Why it failed, as the `failure-cause` finding has it."""
+        return next((str(f.evidence.get("cause")) for f in self.findings if f.id == "failure-cause"), None)
+
+    @property
+    def doubts(self) -> list[str]:
+        """The ids of the reasons why it does not show what the step needs, the gravest first."""
+        reasons = self.recommendation.reasons if self.recommendation else []
+        return [reason.id for reason in reasons if reason.resource is None]
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    groups: dict[_K, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def oldest_first(tasks: Iterable[TaskSummary]) -> list[TaskSummary]:
+    return sorted(tasks, key=lambda task: (task.started_at or _UNDATED, task.context.attempt or 0, task.source))
+
+
+def by_run(tasks: Iterable[TaskSummary]) -> list[list[TaskSummary]]:
+    """One step's attempts, a list for each run. Both are in the order in which they began."""
+    return list(grouped(oldest_first(tasks), lambda task: task.run).values())
+
+
+def last_attempts(run: Iterable[TaskSummary]) -> list[TaskSummary]:
+    return list({task.context.task: task for task in oldest_first(run)}.values())
