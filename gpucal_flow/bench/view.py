@@ -8,11 +8,11 @@ from statistics import median
 from gpucal_flow.bench.model import Bench, Transfer, rank_list, size_label
 from gpucal_flow.model.findings import Finding, overall_status
 from gpucal_flow.model.plain import to_plain
-from gpucal_flow.report.page import render_page
-from gpucal_flow.report.view import Note, Report, Section, Tile
+from gpucal_flow.report.page import LAYOUT_ASSETS, render_page
+from gpucal_flow.report.view import Note, Report, Section, Tile, headlined
 from gpucal_flow.util.wording import counted
 
-_ASSETS = ("page.css", "dom.js", "scales.js", str(Path(__file__).absolute().parent / "static" / "bench.js"))
+_ASSETS = (*LAYOUT_ASSETS, "scales.js", str(Path(__file__).absolute().parent / "static" / "bench.js"))
 _MAX_LISTED_GROUPS = 20
 
 
@@ -54,7 +54,7 @@ def build_bench_report(bench: Bench, findings: Sequence[Finding]) -> Report:
         status=status,
         headline="Every result was correct, and nothing lags its peers." if status == "pass" else f"{notes[0].title}.",
         tiles=list(_tiles(bench, by_test)),
-        notes=notes,
+        notes=notes if status == "pass" else headlined(notes),
         gpu_labels=[],
         lead_charts=[],
         charts=[],

@@ -5,24 +5,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpucal_flow.model.busy import IDLE_PCT
-from gpucal_flow.model.findings import Finding, Status, has_failed, ranked, status_of
+from gpucal_flow.model.findings import Finding, Status, has_failed, status_of
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.totals import Analysis, Totals
 from gpucal_flow.report import charts, sections, tiles, training
 from gpucal_flow.report.next_time import next_time
-from gpucal_flow.report.view import Note, Report, Tile
+from gpucal_flow.report.notes import notes_of
+from gpucal_flow.report.view import Note, Report, Tile, headlined
 from gpucal_flow.util import wording
 from gpucal_flow.util.errors import shown_error
 
 SIMULATED = "Simulated data: these GPU readings were not measured."
-_WORTH_SAYING_USD = 0.01
 _MOSTLY_BUSY_PCT = 50.0
 
 
 def build_report(recording: Recording, findings: Sequence[Finding], analysis: Analysis) -> Report:
-    notes, totals = _notes(recording, findings), analysis.totals
-    status, headline = _answer(recording, findings, totals, notes)
+    totals = analysis.totals
+    status, headline, notes = _answer(recording, findings, totals, notes_of(recording, findings, totals))
+    is_too_early = totals.too_short and recording.state == "running"
     key_figures = tiles.choose(recording, totals)
     lead_charts, other_charts = charts.choose(recording)
     tables = [
@@ -46,20 +47,20 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
         folded=sections.folded(recording, findings, totals),
         phases=training.phase_shares(recording),
         bands=[*training.bands(recording), *charts.bands(totals)],
-        next_time=next_time(analysis.recommendation) if analysis.recommendation else None,
+        next_time=next_time(analysis.recommendation) if analysis.recommendation and not is_too_early else None,
         error=shown_error(recording.error),
     )
 
 
 def _answer(
-    recording: Recording, findings: Sequence[Finding], totals: Totals, notes: Sequence[Note]
-) -> tuple[Status, str]:
+    recording: Recording, findings: Sequence[Finding], totals: Totals, notes: list[Note]
+) -> tuple[Status, str, list[Note]]:
     status = status_of(recording, findings)
     if status == "pass":
-        return _all_clear(recording, findings, totals)
+        return *_all_clear(recording, findings, totals), notes
     if has_failed(recording) and not any(finding.topic == "failure" for finding in findings):
-        return status, "The work failed." if recording.state == "failed" else "The task was killed."
-    return status, _headline(ranked(findings)[0], notes[0], totals) if notes else "No checks ran."
+        return status, "The work failed." if recording.state == "failed" else "The task was killed.", notes
+    return status, _headline(notes[0], totals) if notes else "No checks ran.", headlined(notes)
 
 
 def _facts(recording: Recording) -> list[str]:
@@ -80,32 +81,10 @@ def _facts(recording: Recording) -> list[str]:
     ]
 
 
-def _notes(recording: Recording, findings: Sequence[Finding]) -> list[Note]:
-    """The same finding on several GPUs is one note, with the first one's evidence."""
-    alike: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in ranked(findings):
-        if finding.status not in ("pass", "skipped") and not finding.optional:
-            label = recording.label_of(finding.subject)
-            title = finding.title.replace(label, "") if label else (finding.title, finding.message)
-            alike.setdefault((finding.id, finding.status, finding.action, title), []).append(finding)
-    notes: list[Note] = []
-    for first, *others in alike.values():
-        title, message = first.title or first.id, first.message
-        if others and (label := recording.label_of(first.subject)):
-            subjects = {finding.subject for finding in (first, *others)}
-            gpus = wording.gpu_list([device for device in recording.devices if device.uuid in subjects])
-            title = title.replace(label, f"Each of {gpus}" if title.startswith(label) else gpus)
-            message = message if label in message else f"{label}: {message}"
-        is_said = first.topic == "usage" and any(note.action == first.action for note in notes)
-        status = "fail" if first.topic == "failure" else first.status  # older profiles store some as "info"
-        notes.append(Note(status, title, message, None if is_said else first.action, first.blame))
-    return notes
-
-
-def _headline(top: Finding, first: Note, totals: Totals) -> str:
+def _headline(first: Note, totals: Totals) -> str:
     """The first note's title, with its price where that is worth saying."""
-    if totals.usd and (lost_usd := totals.lost_usd.get(top.id, 0)) >= _WORTH_SAYING_USD:
-        return f"{first.title}: about {wording.dollars(lost_usd)} of this step's {wording.dollars(totals.usd)}."
+    if first.cost and totals.usd:
+        return f"{first.title}: {first.cost} of this step's {wording.dollars(totals.usd)}."
     return f"{first.title}."
 
 
@@ -116,11 +95,12 @@ def _all_clear(recording: Recording, findings: Sequence[Finding], totals: Totals
         return "pass", f"The {level} check passed on {wording.counted(len(devices), 'GPU')}."
     so_far = " in the log" if recording.log else " so far" if recording.state == "running" else ""
     busy = totals.busy_pct
-    if busy is None:
-        return "pass", f"No problems found{so_far}."
     if totals.too_short:
         title = next((finding.title for finding in findings if finding.id == "too-short"), "Too short to diagnose")
-        return "unknown", f"{title}: no fault was seen{so_far or f' in {wording.duration(recording.duration_s)}'}."
+        seen = so_far if recording.log else f" in {wording.duration(recording.duration_s)}"
+        return "unknown", f"{title}: no fault was seen{seen}."
+    if busy is None:
+        return "pass", f"No problems found{so_far}."
     subject = "the GPU was" if len(devices) == 1 else "the GPUs were"
     if busy < IDLE_PCT:
         return "info", f"No fault found{so_far}, but {subject} idle {100 - busy:.0f}% of the time."

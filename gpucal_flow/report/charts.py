@@ -1,11 +1,12 @@
 """Which charts a recording gets, and which events are marked on them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from gpucal_flow.model.busy import WAITING
 from gpucal_flow.model.metrics import METRICS
-from gpucal_flow.model.recording import Measured, Recording
+from gpucal_flow.model.recording import Event, Measured, Recording
 from gpucal_flow.model.totals import Totals
 from gpucal_flow.report.view import Band, Chart, Limit, Mark
 
@@ -46,9 +47,16 @@ def choose(recording: Recording) -> tuple[list[Chart], list[Chart]]:
 
 def marks(recording: Recording) -> list[Mark]:
     # A gap shows as a gap, so under pressure its mark is the first to go.
-    events = sorted(recording.events, key=lambda event: event.kind == "gap")[:_MAX_MARKS]
+    events = sorted(distinct_events(recording), key=lambda event: event.kind == "gap")[:_MAX_MARKS]
     texts = (": ".join(filter(None, (recording.label_of(e.subject), e.detail))) for e in events)
     return [Mark(event.t_s, event.end_s, text) for event, text in zip(events, texts, strict=True)]
+
+
+def distinct_events(recording: Recording) -> list[Event]:
+    """Each metric of a GPU has a gap of its own, and a lost GPU's gaps only repeat its loss."""
+    lost_s = {event.subject: event.t_s for event in reversed(recording.events_of("device-lost"))}
+    news = (e for e in recording.events if e.kind != "gap" or e.t_s < lost_s.get(e.subject, math.inf))
+    return list({replace(event, count=1): event for event in news}.values())
 
 
 def bands(totals: Totals) -> list[Band]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from gpucal_flow.model.codec import Document
 
 _STATIC = Path(__file__).absolute().parent / "static"
-PROFILE_ASSETS = ("page.css", "dom.js", "scales.js", "charts.js", "page.js")
+LAYOUT_ASSETS = ("page.css", "dom.js", "layout.js")
+PROFILE_ASSETS = (*LAYOUT_ASSETS, "scales.js", "charts.js", "cursor.js", "evidence.js", "page.js")
 
 
 def render_page(

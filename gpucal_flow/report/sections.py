@@ -8,6 +8,7 @@ from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.model.series import Summary
 from gpucal_flow.model.totals import Totals
 from gpucal_flow.report import training
+from gpucal_flow.report.charts import distinct_events
 from gpucal_flow.report.view import Section, table_of
 from gpucal_flow.util import wording
 
@@ -150,15 +151,16 @@ def _interconnect(recording: Recording) -> Section:
 
 
 def _events(recording: Recording) -> list[list[str]]:
+    events = distinct_events(recording)
     rows = [
         [
             wording.duration(event.t_s),
             recording.label_of(event.subject) or "",
             event.detail + (f" (and {event.count - 1:,} more times)" if event.count > 1 else ""),
         ]
-        for event in recording.events[:_MAX_EVENT_ROWS]
+        for event in events[:_MAX_EVENT_ROWS]
     ]
-    more = len(recording.events) - len(rows)
+    more = len(events) - len(rows)
     return rows + ([["", "", f"and {more} more, in the profile's events"]] if more else [])
 
 

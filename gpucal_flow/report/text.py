@@ -18,12 +18,13 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
         lines.append(
             (None, "The mean step: " + ", ".join(f"{part.label} {part.text}" for part in report.phases if part.share))
         )
-    if not any(note.title in report.headline for note in report.notes[:1]):
+    if not any(note.in_headline for note in report.notes):
         lines.append((report.status, f"[{report.status}] {report.headline}"))
     if report.error:
         lines.append((None, f"It ended with {report.error}"))
     for note in report.notes[:notes]:
         lines.append((note.status, f"[{note.status}] {note.title}. {note.message}".rstrip()))
+        lines += [(None, f"  also: {sign}") for sign in note.also]
         if note.action:
             lines.append((None, f"  -> {note.action}"))
     if notes is not None and (more := len(report.notes) - notes) > 0:

@@ -5,10 +5,11 @@ add fields freely, but never change what one means.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from gpucal_flow.model.findings import Status
+from gpucal_flow.model.series import Series
 
 _T = TypeVar("_T")
 
@@ -21,6 +22,8 @@ class Tile:
     status: Status | None = None
     id: str | None = None
     """Set on those that Airflow's tab lists for each task: "busy", "peak-memory" and "energy"."""
+    link: str | None = None
+    """The id of one of the payload's "pages", like every link here."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Note:
     message: str
     action: str | None = None
     blame: str | None = None
+    in_headline: bool = False
+    """The headline says its title, so it is not said again."""
+    cost: str | None = None
+    also: list[str] = field(default_factory=list)
+    """The other findings that are signs of the same cause."""
+    link: str | None = None
+
+
+def headlined(notes: Sequence[Note]) -> list[Note]:
+    """The notes of a Report whose headline says the first one's title."""
+    return [replace(note, in_headline=place == 0) for place, note in enumerate(notes)]
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,8 @@ class Chart:
     """From the stored unit to `unit`."""
     top: float | None = None
     limit: Limit | None = None
+    spread: Series | None = None
+    """Of a job with too many GPUs for a line each: the lowest, the median and the highest of their means."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,8 @@ class Section:
     columns: list[str] = field(default_factory=list)
     rows: list[list[str]] = field(default_factory=list)
     code: str | None = None
+    links: list[str | None] = field(default_factory=list)
+    """For the first cell of each row."""
 
 
 def table_of(title: str, columns: Mapping[str, Callable[[_T], str | None]], items: Sequence[_T]) -> Section:
@@ -93,6 +111,32 @@ class Band:
 
     name: str
     spans_s: list[list[float]]
+
+
+@dataclass(frozen=True)
+class CodeRow:
+    """A line of the user's that ran while the GPUs idled."""
+
+    place: str
+    """Such as "flow.py:48"."""
+    text: str
+    about: str
+    """The kind of wait, and the library call beneath the line."""
+    time: str
+    cost: str | None
+    when: list[float]
+    """For equal parts of the run, how much of each it left the GPUs idle, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class StackRow:
+    """The ranks of a hung job that are at one place."""
+
+    who: str
+    where: str
+    frames: list[str]
+    """As a traceback lists them, the innermost last."""
+    is_culprit: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,3 +166,7 @@ class Report:
     next_time: NextTime | None = None
     error: str | None = None
     """What the work ended with, if it failed."""
+    idle_lines: list[CodeRow] = field(default_factory=list)
+    stacks: list[StackRow] = field(default_factory=list)
+    outliers: list[int] | None = None
+    """Where the charts have a `spread`, the indices of the only GPUs that get a line."""

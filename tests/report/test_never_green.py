@@ -138,7 +138,7 @@ def test_a_run_too_short_to_judge_says_so_on_its_card_and_in_its_runs_report():
 
 @pytest.mark.parametrize("state", ["running", "finished"])
 def test_an_idle_gpu_is_never_headlined_as_no_problem(state):
-    report = report_of(simulation.profile("idle", 30, state=state))
+    report = report_of(simulation.profile("idle", 90, state=state))
     assert report.status != "pass"
     assert ("idle" in report.headline, "No problems" in report.headline) == (True, False)
 

@@ -57,7 +57,7 @@ def test_the_cursor_and_the_zoom_are_shared_and_outlast_an_update(show):
     assert {cursor.get_attribute("width") for cursor in page.locator(".cursor").all()} == {"1"}
 
     def ticks():
-        return [plot.locator("svg > text").first.text_content() for plot in page.locator(".plot").all()]
+        return [plot.locator(".tick").first.text_content() for plot in page.locator(".plot").all()]
 
     assert set(ticks()) == {"0s"}
     page.mouse.down()

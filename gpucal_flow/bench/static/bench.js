@@ -1,7 +1,6 @@
 // Lays a bench out, with bus bandwidth against message size. Every word and figure comes from the payload.
 
 const PLOT = { height: 230, left: 52, right: 28, top: 12, bottom: 22, labelWidth: 64 };
-const NOTES_ON_FIRST_SCREEN = 3;
 
 function drawPlot(box, plot) {
   const width = Math.max(box.clientWidth, 200);
@@ -15,7 +14,7 @@ function drawPlot(box, plot) {
 
   const rules = multiples(roundStep(top / 4), 0, top).map((value) => [
     svg("line", { class: "rule", x1: PLOT.left, x2: right, y1: y(value), y2: y(value) }),
-    svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, String(Number(value.toPrecision(3))))]);
+    svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, formatTick(value))]);
   let free = Infinity;
   const ticks = sizes.reverse().map(([bytes, words]) => {
     if (x(bytes) > free) return null;
@@ -45,24 +44,13 @@ function figureOf(plot) {
 }
 
 function showBench({ report, plots }) {
-  const fold = (title, content) => html("details", {}, html("summary", {}, title), content);
-  // Unless the bench passed, the first note's title is the headline.
-  const notes = report.notes.map((note, index) => html("div", { class: "note" }, sign(note.status), html("div", {},
-    (index > 0 || report.status === "pass") && html("b", {}, note.title), " ", note.message,
-    note.action && html("div", { class: "action" }, note.action))));
-  const later = notes.slice(NOTES_ON_FIRST_SCREEN);
   document.title = "GPU bench";
   fill(document.getElementById("gpucal"), {}, [
-    html("header", {}, html("h1", {}, "Bench"), html("span", { class: "facts" }, report.facts.join(" \u00b7 "))),
-    html("section", { class: `answer ${statusClass(report.status)}` },
-      html("h2", {}, sign(report.status), html("span", {}, report.headline)),
-      html("dl", { class: "tiles" }, report.tiles.map((tile) => html("div", {},
-        html("dt", {}, tile.label), html("dd", {}, tile.value), html("dd", { class: "muted" }, tile.note)))),
-      notes.slice(0, NOTES_ON_FIRST_SCREEN), later.length > 0 && fold(`${later.length} more`, later)),
+    header(report),
+    answer(report, leadNote(report.notes), tilesOf(report.tiles), html("div", { class: "others" }, otherNotes(report.notes))),
     plots.length > 0 && html("p", { class: "muted" }, "A line is the median group. Its band runs from the slowest to the fastest."),
     html("div", { class: "charts lead" }, plots.map(figureOf)),
-    report.tables.map((one) => html("section", { class: "gpus" }, table(one.columns, one.rows))),
-    report.folded.map((one) => fold(one.title, table(one.columns, one.rows))),
+    sectionsOf(report),
   ]);
 }
 

@@ -1,4 +1,4 @@
-// Lays a fleet's report out. It needs only dom.js, and shares Airflow's tab with the profile's script.
+// Lays a fleet's report out. It needs only dom.js and layout.js, and shares Airflow's tab with the profile's script.
 
 const FLEET_FORMAT = "gpucal.fleet-view";
 const FINDINGS_SHOWN = 6;
@@ -7,21 +7,17 @@ const FULL_SHADE_PCT = 25;
 
 function showFleet({ report }) {
   const later = report.troubles.slice(FINDINGS_SHOWN);
-  const folded = (title, content) => html("details", {}, html("summary", {}, title), content);
   const root = document.getElementById("gpucal");
   root.replaceChildren();
   fill(root, {}, [
-    html("header", {}, html("h1", {}, report.title), html("span", { class: "facts" }, report.facts.join(" \u00b7 "))),
-    report.simulated && html("p", { class: "simulated" }, report.simulated),
-    html("section", { class: `answer ${statusClass(report.status)}` },
-      html("h2", {}, sign(report.status), html("span", {}, report.headline)),
-      report.exclude && html("pre", { class: "exclude", title: "For srun --exclude" }, report.exclude),
-      html("dl", { class: "tiles" }, report.tiles.map((tile) => html("div", {},
-        html("dt", {}, tile.label), html("dd", {}, tile.value), html("dd", { class: "muted" }, tile.note)))),
+    header(report),
+    answer(report,
+      report.exclude && html("pre", { class: "exclude", title: "For srun --exclude", tabindex: 0 }, report.exclude),
+      tilesOf(report.tiles),
       report.troubles.slice(0, FINDINGS_SHOWN).map(findingOf),
-      later.length > 0 && folded(`${later.length} more`, later.map(findingOf))),
+      later.length > 0 && fold("notes", `${later.length} more`, later.map(findingOf))),
     report.cells.length > 0 && heatMap(report),
-    report.tables.map((one) => folded(one.title, table(one.columns, one.rows))),
+    sectionsOf({ tables: [], folded: report.tables }),
   ]);
   document.title = report.title;
 }
@@ -30,15 +26,13 @@ function findingOf({ nodes, note }) {
   return html("div", { class: "note" }, sign(note.status), html("div", {},
     nodes && html("code", { class: "nodes" }, nodes),
     html("b", {}, `${note.title}.`),
-    note.blame && html("span", { class: "blame", title: "Whose fault it is" }, note.blame),
-    " ", note.message,
-    note.action && html("div", { class: "action" }, note.action)));
+    " ", noteBody(note)));
 }
 
 function heatMap({ cells, layers }) {
   const size = cells.length <= 48 ? "few" : cells.length <= 2000 ? "many" : "most";
-  const grid = html("div", { class: `node-map ${size}` });
-  const reading = html("p", { class: "reading muted" }, "Point at a node.");
+  const grid = html("div", { class: `node-map ${size}`, tabindex: 0, role: "group", "aria-label": "Nodes: the arrows move among them" });
+  const reading = html("p", { class: "reading muted", "aria-live": "polite" }, "Point at a node, or use the arrow keys.");
   const legend = html("span", { class: "muted" });
   const choice = html("select", { "aria-label": "Colour by" },
     ["Status", ...layers.map((layer) => layer.title)].map((title) => html("option", {}, title)));
@@ -53,13 +47,22 @@ function heatMap({ cells, layers }) {
     cells.forEach((cell, index) => grid.append(cellOf(cell, index, layer, size === "few")));
   };
   choice.addEventListener("change", paint);
-  grid.addEventListener("pointerover", ({ target }) => {
-    const { index } = target.dataset;
-    if (index === undefined) return;
+  let current = -1;
+  const read = (index) => {
+    if (!cells[index]) return;
+    grid.children[current]?.classList.remove("current");
+    grid.children[current = index].classList.add("current");
     const [cell, layer] = [cells[index], chosen()];
     const value = layer?.values[index] ?? null;
     reading.replaceChildren(sign(cell.status), " ", html("b", {}, cell.name), " ",
       value === null ? "" : `${value.toLocaleString("en-US", { maximumSignificantDigits: 4 })} ${layer.unit}. `, cell.about);
+  };
+  grid.addEventListener("pointerover", ({ target }) => read(Number(target.dataset.index)));
+  grid.addEventListener("keydown", (event) => {
+    const wanted = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: cells.length - 1 }[event.key];
+    if (wanted === undefined) return;
+    event.preventDefault();
+    read(wanted);
   });
   paint();
   return html("figure", { class: "fleet" },

@@ -3,21 +3,29 @@
 const MARGIN = { left: 48, right: 12, top: 14, bottom: 20 };
 const COLOURS = 8;
 const HEAT_ROW = 15;
-const MIN_DRAG_PX = 6;
 
-// Kept across live updates.
-const timeline = { zoom: null, hidden: new Set(), plots: [], dragFrom: null };
+// Kept across live updates, but for `plots`, which has each drawn plot by its key.
+const timeline = { zoom: null, hidden: new Set(), cursor: null, dragFrom: null, plots: new Map() };
 
 function seriesClass(index) {
   return `s${index % COLOURS}${index >= COLOURS ? " again" : ""}`;
 }
 
+// The GPUs that get a line: all of them, or of a large job the outliers. Grey is then the spread's.
+function namedGpus({ gpu_labels: labels, outliers }) {
+  return (outliers ?? [...labels.keys()]).map((index, place) => ({ index, name: labels[index], colour: seriesClass(place) }));
+}
+
 function linesOf(chart, profile) {
   const lines = chart.scope === "gpu"
-    ? profile.devices.map((device, index) => (
-      { index, name: profile.report.gpu_labels[index], series: device.series[chart.metrics[0]] }))
-    : chart.metrics.map((key, index) => ({ index, name: chart.names[index], series: profile.host.series[key] }));
-  return lines.filter((line) => line.series && !(chart.scope === "gpu" && timeline.hidden.has(line.index)));
+    ? namedGpus(profile.report).filter(({ index }) => !timeline.hidden.has(index))
+      .map((gpu) => ({ ...gpu, series: profile.devices[gpu.index]?.series[chart.metrics[0]] }))
+    : chart.metrics.map((key, index) => ({ name: chart.names[index], colour: seriesClass(index), series: profile.host.series[key] }));
+  return [{ name: "Median", colour: "s7 spread", series: chart.spread }, ...lines].filter((line) => line.series);
+}
+
+function wholeRun(profile) {
+  return [0, Math.max(profile.duration_s, 0.1)];
 }
 
 // Unbroken runs of bucket indices in view, with one more on each side so that lines reach the edge.
@@ -32,15 +40,17 @@ function runsOf(series, [from, to]) {
 }
 
 function createFrame({ width, height }, profile, left = MARGIN.left) {
-  const range = timeline.zoom ?? [0, Math.max(profile.duration_s, 0.1)];
+  const range = timeline.zoom ?? wholeRun(profile);
   const span = width - left - MARGIN.right;
   const x = (t) => left + ((t - range[0]) / (range[1] - range[0])) * span;
   const time = (px) => range[0] + (Math.min(Math.max(px - left, 0), span) / span) * (range[1] - range[0]);
   const bottom = height - MARGIN.bottom;
   // A nested svg clips what a zoom pushes outside the axes.
   const area = svg("svg", { x: left, width: span, height, viewBox: `${left} 0 ${span} ${height}` });
-  const ticks = timeTicks(...range, span / 70).map((t) => (
-    svg("text", { x: x(t), y: height - 5, "text-anchor": x(t) > width - 26 ? "end" : "middle" }, formatTime(t))));
+  const ticks = timeTicks(...range, span).map(([t, label]) => {
+    const half = textWidth(label) / 2;
+    return svg("text", { class: "tick", x: Math.min(Math.max(x(t), half), width - half), y: height - 5, "text-anchor": "middle" }, label);
+  });
   const root = svg("svg", { width, height, role: "img" }, ticks);
   return { root, area, range, x, time, left, right: width - MARGIN.right, bottom };
 }
@@ -58,7 +68,7 @@ function drawChart(size, chart, profile) {
     const level = y(value / chart.scale);
     frame.root.append(
       svg("line", { class: "rule", x1: frame.left, x2: frame.right, y1: level, y2: level }),
-      svg("text", { x: frame.left - 6, y: level + 4, "text-anchor": "end" }, formatNumber(value)));
+      svg("text", { x: frame.left - 6, y: level + 4, "text-anchor": "end" }, formatTick(value)));
   }
   const drawn = lines.map((line) => pathsOf(line, frame, y, profile.duration_s));
   frame.area.append(svg("g", { class: "bands" }, drawn.map((one) => one.band)), ...drawn.map((one) => one.mean));
@@ -70,7 +80,7 @@ function drawChart(size, chart, profile) {
   return finish(frame, profile, chart, lines);
 }
 
-function pathsOf({ series, runs, index }, frame, y, duration) {
+function pathsOf({ series, runs, colour }, frame, y, duration) {
   const point = (t, value) => `${frame.x(Math.min(t * series.step_s, duration)).toFixed(1)},${y(value).toFixed(1)}`;
   // Through the buckets' middles, and out to the edges of the run, so that a lone reading still shows.
   const along = (run, values) => [
@@ -81,8 +91,8 @@ function pathsOf({ series, runs, index }, frame, y, duration) {
   const band = runs.map((run) => `M${along(run, series.max).join("L")}L${along(run, series.min).reverse().join("L")}Z`);
   const mean = runs.map((run) => `M${along(run, series.mean).join("L")}`);
   return {
-    band: svg("path", { class: `band ${seriesClass(index)}`, d: band.join("") }),
-    mean: svg("path", { class: `line ${seriesClass(index)}`, d: mean.join("") }),
+    band: svg("path", { class: `band ${colour}`, d: band.join("") }),
+    mean: svg("path", { class: `line ${colour}`, d: mean.join("") }),
   };
 }
 
@@ -92,9 +102,12 @@ function heatStripHeight(chart, profile) {
 
 function drawHeatStrip(size, chart, profile) {
   const lines = linesOf(chart, profile);
-  const left = Math.max(MARGIN.left, ...lines.map((line) => line.name.length * 6.6 + 8));
+  // A long name loses its start, since runs and GPUs differ at the end.
+  const room = Math.floor((0.35 * size.width) / textWidth("x"));
+  const names = lines.map(({ name }) => (name.length > room ? `\u2026${name.slice(1 - room)}` : name));
+  const left = Math.max(MARGIN.left, ...names.map((name) => textWidth(name) + 10));
   const frame = createFrame(size, profile, left);
-  lines.forEach(({ series, name }, row) => {
+  lines.forEach(({ series }, row) => {
     const top = MARGIN.top + row * HEAT_ROW;
     const shades = new Map();
     for (const i of runsOf(series, frame.range).flat()) {
@@ -103,7 +116,7 @@ function drawHeatStrip(size, chart, profile) {
       shades.set(shade, `${shades.get(shade) ?? ""}M${from},${top}H${to}v${HEAT_ROW - 2}H${from}Z`);
     }
     for (const [shade, d] of shades) frame.area.append(svg("path", { class: "heat", d, opacity: 0.1 + shade * 0.045 }));
-    frame.root.append(svg("text", { x: left - 6, y: top + 11, "text-anchor": "end" }, name));
+    frame.root.append(svg("text", { x: left - 6, y: top + 11, "text-anchor": "end" }, names[row]));
   });
   return finish(frame, profile, chart, lines);
 }
@@ -122,26 +135,7 @@ function finish(frame, profile, chart, lines) {
   frame.area.append(cursor);
   frame.root.append(frame.area);
   frame.root.setAttribute("aria-label", `${chart.title} over time`);
-  timeline.plots.push({ frame, cursor });
-
-  const timeAt = (event) => frame.time(event.clientX - frame.root.getBoundingClientRect().left);
-  frame.root.addEventListener("pointerdown", (event) => {
-    timeline.dragFrom = timeAt(event);
-    frame.root.setPointerCapture(event.pointerId);
-  });
-  frame.root.addEventListener("pointermove", (event) => {
-    moveCursor(timeline.dragFrom ?? timeAt(event), timeAt(event));
-    showTip(event, tipOf(timeAt(event), frame, profile, chart, lines));
-  });
-  frame.root.addEventListener("pointerup", (event) => {
-    const [from, to] = [timeline.dragFrom ?? timeAt(event), timeAt(event)].sort((a, b) => a - b);
-    timeline.dragFrom = null;
-    if (frame.x(to) - frame.x(from) >= MIN_DRAG_PX && to - from > 0.01) zoomTo([from, to]);
-  });
-  frame.root.addEventListener("pointercancel", () => { timeline.dragFrom = null; });
-  frame.root.addEventListener("pointerleave", hideCursor);
-  frame.root.addEventListener("dblclick", () => zoomTo(null));
-  return frame.root;
+  return { frame, cursor, profile, chart, lines };
 }
 
 // Not from the first colour, which is a lone GPU's. The toolbar has the key.
@@ -155,47 +149,4 @@ function bandsOf(profile, frame, upright) {
     .map(([from, to]) => ({ x: clamp(from), width: clamp(to) - clamp(from) }))
     .filter((box) => box.width > 0)
     .map((box) => svg("rect", { class: regionClass(index), x: box.x, width: Math.max(box.width, 2), ...upright })));
-}
-
-function moveCursor(a, b) {
-  for (const { frame, cursor } of timeline.plots) {
-    cursor.setAttribute("x", frame.x(Math.min(a, b)));
-    cursor.setAttribute("width", Math.max(Math.abs(frame.x(b) - frame.x(a)), 1));
-    cursor.classList.toggle("selecting", a !== b);
-  }
-}
-
-function hideCursor() {
-  for (const { cursor } of timeline.plots) cursor.setAttribute("width", 0);
-  document.querySelector(".tip")?.remove();
-}
-
-function tipOf(t, frame, profile, chart, lines) {
-  const rows = lines.map(({ series, name, index }) => {
-    const i = Math.floor(t / series.step_s);
-    const [low, mean, high] = [series.min, series.mean, series.max].map((values) => formatNumber(values[i] * chart.scale));
-    const read = series.mean[i] !== null && series.mean[i] !== undefined;
-    return html("tr", {},
-      html("td", {}, html("span", { class: `swatch ${seriesClass(index)}` }), name),
-      html("td", {}, read ? `${mean} ${chart.unit}` : "no reading"),
-      html("td", { class: "muted" }, read && low !== high && `${low}\u2013${high}`));
-  });
-  const isNear = (mark) => frame.x(t) > frame.x(mark.t_s) - 6 && frame.x(t) < frame.x(mark.end_s ?? mark.t_s) + 6;
-  const marks = profile.report.marks.filter(isNear).slice(0, 6).map((mark) => html("div", { class: "event" }, mark.text));
-  const within = (profile.report.bands ?? []).filter((band) => band.spans_s.some(([from, to]) => from <= t && t <= to));
-  const title = [formatTime(t, 4), ...within.map((band) => band.name)].join(" \u00b7 ");
-  return html("div", { class: "tip" }, html("b", {}, title), html("table", {}, rows), marks);
-}
-
-function showTip(event, tip) {
-  document.querySelector(".tip")?.remove();
-  document.body.append(tip);
-  const fits = event.clientX + 16 + tip.offsetWidth < innerWidth;
-  tip.style.left = `${Math.max(fits ? event.clientX + 14 : event.clientX - 14 - tip.offsetWidth, 4)}px`;
-  tip.style.top = `${Math.max(Math.min(event.clientY + 12, innerHeight - tip.offsetHeight - 4), 4)}px`;
-}
-
-function zoomTo(range) {
-  timeline.zoom = range;
-  redraw();
 }

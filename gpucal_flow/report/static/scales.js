@@ -2,6 +2,7 @@
 
 const TIME_STEPS_S = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200];
 const DAY_S = 86400;
+const MIN_TICK_PX = 64;
 
 function roundStep(minStep) {
   const power = 10 ** Math.floor(Math.log10(minStep));
@@ -14,21 +15,40 @@ function multiples(step, from, to) {
   return Array.from({ length: count > 0 ? count : 0 }, (_, i) => (first + i) * step);
 }
 
-function timeTicks(from, to, maxTicks) {
-  const minStep = (to - from) / maxTicks;
-  return multiples(TIME_STEPS_S.find((step) => step >= minStep) ?? DAY_S * Math.ceil(minStep / DAY_S), from, to);
+// [time, label] pairs: the finest round step whose labels have room. A range with under two of them has its ends named.
+function timeTicks(from, to, widthPx) {
+  const labelled = (times) => times.map((t) => [t, formatTime(t)]);
+  const steps = [...TIME_STEPS_S, DAY_S * Math.ceil(((to - from) * MIN_TICK_PX) / widthPx / DAY_S)];
+  for (const step of steps) {
+    const roomPx = (step / (to - from)) * widthPx;
+    if (roomPx < MIN_TICK_PX - 1) continue;
+    const ticks = labelled(multiples(step, from, to));
+    if (ticks.length < 2) break;
+    if (ticks.every(([, label]) => 1.5 * textWidth(label) <= roomPx)) return ticks;
+  }
+  return labelled([from, to]);
 }
 
-// The two largest units, as in "1h 30m"; or all of them, for the cursor.
-function formatTime(seconds, parts = 2) {
-  let rest = Math.round(seconds * 10) / 10;
+// Near enough for the charts' 11 px type, and it costs no layout.
+function textWidth(text) {
+  return text.length * 6.4;
+}
+
+// Every unit that is not zero, as in "1h 30m" and "2d 5.5s", so that times a tenth of a second apart differ.
+function formatTime(seconds) {
+  let tenths = Math.round(seconds * 10);
   const words = [];
-  for (const [size, unit] of [[DAY_S, "d"], [3600, "h"], [60, "m"]]) {
-    if (rest >= size) words.push(Math.floor(rest / size) + unit);
-    rest %= size;
+  for (const [size, unit] of [[DAY_S * 10, "d"], [36000, "h"], [600, "m"]]) {
+    if (tenths >= size) words.push(Math.floor(tenths / size) + unit);
+    tenths %= size;
   }
-  if (rest >= 0.05 || !words.length) words.push(`${Number(rest.toFixed(1))}s`);
-  return words.slice(0, parts).join(" ");
+  if (tenths || !words.length) words.push(`${tenths / 10}s`);
+  return words.join(" ");
+}
+
+// A value axis's label keeps all its digits, or 0.0002 and 0.0004 would both be "0".
+function formatTick(value) {
+  return value >= 1000 ? formatNumber(value) : String(Number(value.toPrecision(4)));
 }
 
 // Not toLocaleString: loading the locale's data takes as long as drawing the lines.

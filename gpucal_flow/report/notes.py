@@ -1,0 +1,56 @@
+"""A profile's findings as notes: one for each cause, however many GPUs have it and however many rules saw it."""
+
+from collections.abc import Sequence
+
+from gpucal_flow.model.findings import Finding, ranked
+from gpucal_flow.model.recording import Recording
+from gpucal_flow.model.totals import Totals
+from gpucal_flow.report.causes import by_cause, sentences
+from gpucal_flow.report.view import Note
+from gpucal_flow.util import wording
+
+_WORTH_SAYING_USD = 0.01
+# The evidence that tells one rule's kinds of finding apart.
+_KIND_EVIDENCE = ("xid", "cause", "stage")
+# These rules have kinds that no evidence tells apart, so they are alike only with the same message.
+_UNKEYED_RULES = ("smoke", "burn", "readings")
+
+
+def notes_of(recording: Recording, findings: Sequence[Finding], totals: Totals) -> list[Note]:
+    """The same finding on several GPUs is one note, with the first one's evidence."""
+    labels = {device.uuid: device.label for device in recording.devices}
+    shown = (finding for finding in ranked(findings) if _is_shown(finding, totals))
+    alike: dict[object, list[tuple[Finding, list[Finding]]]] = {}
+    for place, (finding, signs) in enumerate(by_cause(shown, lambda one: labels.get(one.subject or ""))):
+        alike.setdefault(kind_of(finding) if finding.subject in labels else place, []).append((finding, signs))
+    notes: list[Note] = []
+    for (first, signs), *others in alike.values():
+        title, message = first.title or first.id, first.message
+        if others:
+            label, subjects = labels[first.subject or ""], {first.subject, *(other.subject for other, _ in others)}
+            gpus = wording.gpu_list([device for device in recording.devices if device.uuid in subjects])
+            title = title.replace(label, f"Each of {gpus}" if title.startswith(label) else gpus)
+            message = message if label in message else f"{label}: {message}"
+        is_said = first.topic == "usage" and any(note.action == first.action for note in notes)
+        status = "fail" if first.topic == "failure" else first.status  # older profiles store some as "info"
+        action, cost = None if is_said else first.action, _cost(first, totals)
+        also = sentences({sign.id: sign for _, theirs in (*others[::-1], (first, signs)) for sign in theirs}.values())
+        notes.append(Note(status, title, message, action, first.blame, cost=cost, also=also))
+    return notes
+
+
+def kind_of(finding: Finding) -> tuple[object, ...]:
+    """Equal for findings that say the same of different GPUs."""
+    told_by = [finding.message] if finding.id in _UNKEYED_RULES else map(finding.evidence.get, _KIND_EVIDENCE)
+    return finding.id, finding.status, finding.action, *told_by
+
+
+def _is_shown(finding: Finding, totals: Totals) -> bool:
+    """A run that cannot be judged gets no tips."""
+    is_a_tip = finding.status == "info" and finding.topic == "usage"
+    return finding.status not in ("pass", "skipped") and not finding.optional and not (is_a_tip and totals.too_short)
+
+
+def _cost(finding: Finding, totals: Totals) -> str | None:
+    lost_usd = totals.lost_usd.get(finding.id, 0)
+    return f"about {wording.dollars(lost_usd)}" if totals.usd and lost_usd >= _WORTH_SAYING_USD else None
