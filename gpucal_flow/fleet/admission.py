@@ -61,6 +61,9 @@ def rejection(results: Sequence[NodeResult], screening: Screening, *, among_real
         return rejected(
             "never-reported", "Never reported", result.missing_reason, "See whether it is up, or its check hung."
         )
+    if result.unseen_reason:
+        title, action = "The join cannot see its result", "Store the check there, or name its artifact in @gpu_fleet."
+        return replace(rejected("result-not-visible", title, result.unseen_reason, action), status="unknown")
     if result.read_error:
         return rejected("unreadable-result", "The result cannot be read", f"{result.source}: {result.read_error}.")
     if reason := staleness(result, screening):

@@ -11,6 +11,7 @@ from gpucal_flow.util.errors import GpucalError
 
 FORMAT = "gpucal.fleet"
 VERSION = 1
+_PASSING = ("pass", "warn")
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,12 @@ class Node:
     """Its short name. Of a queue or a task that never reported, the host is not known, and `source` stands in."""
     status: Status
     name: str
-    """What its findings give as their subject: `host`, or `host/source` where several tasks share a host."""
+    """What its findings give as their subject: `host`. Older reports have `host/source` for tasks that share one."""
     source: str | None = None
-    """The file, queue or task that its result came from."""
+    """The file, queue or task that its result came from; the first, if several share the host."""
+    sources: dict[str, Status] = field(default_factory=dict)
+    """Each of them, with the verdict on the GPUs that it saw."""
+    is_host_known: bool = True
     gpus: int | None = None
     model: str | None = None
     """That of most of its GPUs."""
@@ -58,7 +62,7 @@ class Node:
 
     @property
     def passes(self) -> bool:
-        return self.status in ("pass", "warn")
+        return self.status in _PASSING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +101,11 @@ class Fleet:
         """The hosts that passed. One that several tasks share passes only if they all do."""
         failing = set(self.failing)
         return list(dict.fromkeys(node.host for node in self.nodes if node.host not in failing))
+
+    @property
+    def passing_sources(self) -> list[str]:
+        """The files, queues or tasks whose own result passed."""
+        return [source for node in self.nodes for source, status in node.sources.items() if status in _PASSING]
 
 
 def encode_fleet(fleet: Fleet) -> Document:

@@ -33,7 +33,7 @@ def slow_gpus(results: Sequence[NodeResult]) -> Iterator[Finding]:
         for result in results:
             for gpu in result.gpus:
                 if gpu.is_graded and figure in gpu.figures and check not in result.criteria.skip:
-                    cohorts.setdefault(_cohort(figure, gpu, result), {}).setdefault(result.name, []).append(gpu)
+                    cohorts.setdefault(_cohort(figure, gpu), {}).setdefault(result.name, []).append(gpu)
         for nodes in (nodes for nodes in cohorts.values() if len(nodes) > 1):
             usual = median_high(gpu.figures[figure] for gpus in nodes.values() for gpu in gpus)
             for name, gpus in nodes.items():
@@ -42,9 +42,9 @@ def slow_gpus(results: Sequence[NodeResult]) -> Iterator[Finding]:
                     yield _slow(f"slow-{check}", name, figure, slow, usual)
 
 
-def _cohort(figure: str, gpu: GpuResult, result: NodeResult) -> object:
+def _cohort(figure: str, gpu: GpuResult) -> object:
     """A key that is equal for the same work on the same model, which alone can be compared."""
-    work = {"tflops": (gpu.dtype, gpu.figures.get("matrix_size")), "all_reduce_busbw_gb_s": len(result.gpus)}
+    work = {"tflops": (gpu.dtype, gpu.figures.get("matrix_size")), "all_reduce_busbw_gb_s": gpu.group_size}
     return gpu.model, work.get(figure)
 
 
@@ -55,6 +55,7 @@ def _slow(check: str, name: str, figure: str, gpus: list[GpuResult], usual: floa
     message += f" Also: {', '.join(gpu.label for gpu in others)}." if others else ""
     action = "A synchronised job runs at the pace of its slowest GPU; have it checked."
     evidence: dict[str, float | str | None] = {"model": slowest.model, figure: value, "median": usual}
+    evidence |= {"uuid": slowest.uuid, "gpu": slowest.label}
     return Finding(check, "warn", f"{words.label} is below its peers'", message, action, "hardware", name, evidence)
 
 

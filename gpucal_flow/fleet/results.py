@@ -17,6 +17,7 @@ _UNKNOWN_MODEL = "unknown GPU"
 
 @dataclass(frozen=True)
 class GpuResult:
+    uuid: str
     label: str
     model: str
     figures: dict[str, float]
@@ -24,16 +25,20 @@ class GpuResult:
     is_graded: bool
     """It finished its burn, and had the whole card."""
     foreign_processes: list[Process]
+    group_size: int
+    """The GPUs of its check, among which its all-reduce ran."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeResult:
     host: str
+    is_host_known: bool = True
+    """False if `host` is only the name of a queue or a task."""
     source: str | None = None
-    name: str = ""
-    """Given once all results are in, because it must be unique."""
     missing_reason: str | None = None
     """Why nothing came from this node, if nothing did."""
+    unseen_reason: str | None = None
+    """Why the roll-up cannot see the result of a task that ended well, if it cannot."""
     read_error: str | None = None
     """Why what came could not be read, if it could not."""
     screening_id: str | None = None
@@ -51,8 +56,13 @@ class NodeResult:
     call_s: dict[str, float] = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        """What its findings give as their subject."""
+        return self.host
+
+    @property
     def was_read(self) -> bool:
-        return self.missing_reason is None and self.read_error is None
+        return self.missing_reason is None and self.unseen_reason is None and self.read_error is None
 
     @property
     def has_failed(self) -> bool:
@@ -85,6 +95,29 @@ def summarise(recording: Recording, findings: Sequence[Finding], *, host: str, s
     )
 
 
+def joined(results: Sequence[NodeResult]) -> NodeResult:
+    """The results of the tasks on one host as that host's. A GPU or a problem that several of them saw counts once."""
+    if len(results) == 1:
+        return results[0]
+    gpus: dict[str, GpuResult] = {}
+    for gpu in sorted((gpu for result in results for gpu in result.gpus), key=lambda gpu: not gpu.is_graded):
+        gpus.setdefault(gpu.uuid, gpu)
+    problems: dict[tuple[str | None, ...], Finding] = {}
+    for problem in (problem for result in results for problem in result.problems):
+        problems.setdefault((problem.id, problem.status, problem.subject), problem)
+    # The tasks' GPUs may be a part of the host's, so their count says nothing of the host.
+    traits = {
+        model: {trait: value for trait, value in own.items() if trait != "gpu-count" or _see_the_same(results)}
+        for result in reversed(results)
+        for model, own in result.traits.items()
+    }
+    return replace(results[0], gpus=list(gpus.values()), problems=list(problems.values()), traits=traits)
+
+
+def _see_the_same(results: Sequence[NodeResult]) -> bool:
+    return len({frozenset(gpu.uuid for gpu in result.gpus) for result in results}) == 1
+
+
 def _problems(recording: Recording, findings: Sequence[Finding]) -> list[Finding]:
     """One finding for each kind of problem, however many of the node's GPUs have it."""
     verdicts = [f for f in ranked(findings) if f.topic == "health" and not f.optional]
@@ -113,12 +146,14 @@ def _merged(alike: list[Finding], recording: Recording) -> Finding:
 def _gpu(device: Device, recording: Recording) -> GpuResult:
     probe = device.probe
     return GpuResult(
+        device.uuid,
         device.label,
         device.name or _UNKNOWN_MODEL,
         probe.figures if probe else {},
         probe.dtype if probe else None,
         probe is not None and probe.outcome == "done" and not is_shared(device),
         foreign_processes(device, recording.criteria),
+        len(recording.devices),
     )
 
 

@@ -1,7 +1,6 @@
 """Which nodes should a job leave out? Pure rules over the results of many nodes' checks."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -9,7 +8,7 @@ from gpucal_flow.fleet import outliers
 from gpucal_flow.fleet.admission import ANY_SCREENING, Screening, rejection, resolved, staleness
 from gpucal_flow.fleet.drift import drift
 from gpucal_flow.fleet.model import FIGURES, Fleet, Node, Spread
-from gpucal_flow.fleet.results import NodeResult
+from gpucal_flow.fleet.results import NodeResult, joined
 from gpucal_flow.model.findings import Finding, Status, ranked
 from gpucal_flow.util.hosts import compact, in_order
 from gpucal_flow.util.wording import counted
@@ -21,22 +20,30 @@ _NODE_STATUSES: tuple[Status, ...] = ("fail", "unknown", "warn")
 def roll_up(results: Sequence[NodeResult], screening: Screening) -> Fleet:
     screening = resolved(screening, results)
     results, findings = _match_expected(results, screening)
-    by_node = _by_node(results, screening)
+    by_host: dict[str, list[NodeResult]] = {}
+    for result in sorted(results, key=lambda result: (in_order(result.host), in_order(result.source or ""))):
+        by_host.setdefault(result.host, []).append(result)
     among_real = any(result.was_read and not result.simulated for result in results)
     accepted: dict[str, NodeResult] = {}
-    for name, own in by_node.items():
-        if rejected := rejection(own, screening, among_real=among_real):
-            findings.append(rejected)
-        else:
-            accepted[name] = own[0]
-            findings += [replace(problem, subject=name) for problem in own[0].problems]
+    sources: dict[str, dict[str, Status]] = {}
+    for host, own in by_host.items():
+        admitted = []
+        for claim in [own] if screening.one_per_host else [[result] for result in own]:
+            rejected = rejection(claim, screening, among_real=among_real)
+            findings += [rejected] if rejected else []
+            admitted += [] if rejected else claim
+            status = _worst(finding.status for finding in ([rejected] if rejected else claim[0].problems))
+            sources.setdefault(host, {}).update({result.source: status for result in claim if result.source})
+        if admitted:
+            accepted[host] = joined(admitted)
+            findings += [replace(problem, subject=host) for problem in accepted[host].problems]
     peers = list(accepted.values())
     for rule in (outliers.slow_gpus, drift, outliers.slow_driver, outliers.leaked_processes):
         findings += rule(peers)
     findings += outliers.clock_skew(peers, screening.now)
 
     verdicts = {(finding.subject, finding.status) for finding in findings}
-    nodes = [_node(own[0], accepted.get(name), verdicts) for name, own in by_node.items()]
+    nodes = [_node(own[0], accepted.get(host), sources[host], verdicts) for host, own in by_host.items()]
     return Fleet(
         simulated=not among_real and any(result.simulated for result in results),
         screening_id=None if screening.id == ANY_SCREENING else screening.id,
@@ -76,19 +83,17 @@ def _match_expected(results: Sequence[NodeResult], screening: Screening) -> tupl
     return kept, findings + [Finding(check, "info", title, compact(hosts)) for check, title, hosts in notes if hosts]
 
 
-def _by_node(results: Sequence[NodeResult], screening: Screening) -> dict[str, list[NodeResult]]:
-    sharers = Counter(result.host for result in results)
-    by_node: dict[str, list[NodeResult]] = {}
-    for result in sorted(results, key=lambda result: (in_order(result.host), in_order(result.source or ""))):
-        is_shared = sharers[result.host] > 1 and not screening.one_per_host
-        name = f"{result.host}/{result.source}" if is_shared else result.host
-        by_node.setdefault(name, []).append(replace(result, name=name))
-    return by_node
+def _worst(statuses: Iterable[Status]) -> Status:
+    present = set(statuses)
+    return next((status for status in _NODE_STATUSES if status in present), "pass")
 
 
-def _node(first: NodeResult, accepted: NodeResult | None, verdicts: set[tuple[str | None, Status]]) -> Node:
-    status = next((status for status in _NODE_STATUSES if (first.name, status) in verdicts), None)
-    node = Node(host=first.host, status=status or "pass", name=first.name, source=first.source)
+def _node(
+    first: NodeResult, accepted: NodeResult | None, sources: dict[str, Status], verdicts: set[tuple[str | None, Status]]
+) -> Node:
+    status = _worst(status for status in _NODE_STATUSES if (first.name, status) in verdicts)
+    node = Node(host=first.host, status=status, name=first.name, source=first.source, sources=sources)
+    node = replace(node, is_host_known=first.is_host_known)
     if accepted is None:
         return node
     model, worst = accepted.model, {}
@@ -104,7 +109,8 @@ def _summary(nodes: Sequence[Node]) -> Iterator[Finding]:
         action = "Run `gpucal check --out-dir` on each node, with a folder that they share."
         yield Finding("no-results", "unknown", "No node has reported", "No checks ran.", action)
     elif passing := sum(node.passes for node in nodes):
-        yield Finding("nodes", "pass", "Nodes", f"{passing:,} of {counted(len(nodes), 'node')} passed.")
+        hosts = sum(node.is_host_known for node in nodes)
+        yield Finding("nodes", "pass", "Nodes", f"{passing:,} of {counted(hosts, 'node')} passed.")
 
 
 def _spreads(results: Sequence[NodeResult]) -> Iterator[Spread]:

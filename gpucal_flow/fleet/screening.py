@@ -43,9 +43,21 @@ def screen_folder(
 
 
 def screen_tasks(results: Sequence[NodeResult], run_id: str) -> Fleet:
-    """The verdict on a run's tasks. A result counts as this run's unless it names another."""
+    """The verdict on a run's tasks. A result counts as this run's unless it names another.
+
+    A task that left no result is taken for the host of its name only if the others are named for their hosts too.
+    """
+    read = [result for result in results if result.was_read]
+    are_hosts = bool(read) and all(short_host(result.source or "") == result.host for result in read)
+    results = [result if result.was_read else _placed(result, are_hosts) for result in results]
     results = [replace(result, screening_id=result.screening_id or run_id) for result in results]
     return roll_up(results, Screening(now=datetime.now(timezone.utc), id=run_id, one_per_host=False))
+
+
+def _placed(result: NodeResult, is_a_host: bool) -> NodeResult:
+    if is_a_host and is_host(result.host):
+        return replace(result, host=short_host(result.host))
+    return replace(result, is_host_known=False)
 
 
 def absent(source: str, why: str) -> NodeResult:

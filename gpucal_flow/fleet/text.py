@@ -19,6 +19,7 @@ def fleet_lines(report: FleetReport) -> list[tuple[Status | None, str]]:
     lines.append((report.status, f"{report.headline} {report.exclude}".rstrip()))
     for group in report.troubles:
         lines.append((group.note.status, f"[{group.note.status}] {_sentence(group)}"))
+        lines += [(None, f"  also: {sign}") for sign in group.note.also]
         if group.note.action:
             lines.append((None, f"  -> {group.note.action}"))
     return [(status, printable(line)) for status, line in lines]

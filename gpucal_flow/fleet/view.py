@@ -9,7 +9,8 @@ from gpucal_flow.model.codec import Document
 from gpucal_flow.model.findings import Finding, Status, ranked
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.report.build import SIMULATED
-from gpucal_flow.report.page import render_page
+from gpucal_flow.report.causes import by_cause, sentences
+from gpucal_flow.report.page import LAYOUT_ASSETS, render_page
 from gpucal_flow.report.view import Note, Section, Tile
 from gpucal_flow.util.hosts import compact, is_host
 from gpucal_flow.util.wording import counted
@@ -68,8 +69,13 @@ def build_fleet_report(fleet: Fleet) -> FleetReport:
     of_node: dict[str | None, list[Finding]] = {}
     for finding in shown:
         of_node.setdefault(finding.subject, []).append(finding)
+    causes = by_cause(shown, _gpu_of)
+    titles: dict[str | None, list[str]] = {}
+    for cause, _ in causes:
+        titles.setdefault(cause.subject, []).append(cause.title)
     tables = [
-        _node_table("Nodes to leave out", [node for node in fleet.nodes if not node.passes], of_node),
+        _node_table("Nodes to leave out", [n for n in fleet.nodes if not n.passes and n.is_host_known], of_node),
+        _node_table("Tasks without a result", [node for node in fleet.nodes if not node.is_host_known], of_node),
         _node_table("Nodes with warnings", [node for node in fleet.nodes if node.status == "warn"], of_node),
         _spread_table(fleet),
     ]
@@ -80,9 +86,9 @@ def build_fleet_report(fleet: Fleet) -> FleetReport:
         status=fleet.status,
         headline=_headline(fleet),
         tiles=_tiles(fleet),
-        exclude=compact(filter(is_host, fleet.failing)),
-        troubles=_finding_groups(shown),
-        cells=[Cell(node.name, node.status, _about(node, of_node.get(node.name, []))) for node in fleet.nodes],
+        exclude=compact(n.host for n in fleet.nodes if not n.passes and n.is_host_known and is_host(n.host)),
+        troubles=_finding_groups(causes),
+        cells=[Cell(node.name, node.status, _about(node, titles.get(node.name, []))) for node in fleet.nodes],
         layers=[layer for key in FIGURES if (layer := _layer(fleet, key))],
         tables=[table for table in tables if table.rows],
     )
@@ -93,7 +99,7 @@ def fleet_payload(report: FleetReport) -> Document:
 
 
 def fleet_page(report: FleetReport) -> str:
-    return render_page(fleet_payload(report), assets=("page.css", "dom.js", *FLEET_ASSETS))
+    return render_page(fleet_payload(report), assets=(*LAYOUT_ASSETS, *FLEET_ASSETS))
 
 
 def _facts(fleet: Fleet) -> list[str]:
@@ -106,12 +112,18 @@ def _facts(fleet: Fleet) -> list[str]:
 
 
 def _headline(fleet: Fleet) -> str:
-    total, out = len(fleet.nodes), sum(not node.passes for node in fleet.nodes)
-    if not total:
+    hosts = [node for node in fleet.nodes if node.is_host_known]
+    out, unplaced = sum(not node.passes for node in hosts), len(fleet.nodes) - len(hosts)
+    if fleet.nodes and sum(finding.id == "result-not-visible" for finding in fleet.findings) == len(fleet.nodes):
+        return "The join cannot see its nodes' results, so it cannot tell which are fit."
+    if not hosts:
         return "No node has reported."
+    silent = f"{counted(unplaced, 'task')} gave no result, and no host's name." if unplaced else ""
     if out:
-        return f"Leave out {out:,} of {counted(total, 'node')}."
-    everyone = "The one node" if total == 1 else f"All {total:,} nodes"
+        return f"Leave out {out:,} of {counted(len(hosts), 'node')}. {silent}".rstrip()
+    everyone = "The one node" if len(hosts) == 1 else f"All {len(hosts):,} nodes"
+    if unplaced:
+        return f"{silent} {everyone} that reported passed."
     return f"{everyone} passed{', with warnings' if fleet.status == 'warn' else ''}."
 
 
@@ -127,20 +139,25 @@ def _tiles(fleet: Fleet) -> list[Tile]:
     ]
 
 
-def _finding_groups(findings: list[Finding]) -> list[FindingGroup]:
-    alike: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in findings:
+def _gpu_of(finding: Finding) -> tuple[object, ...] | None:
+    return (finding.subject, finding.evidence["uuid"]) if "uuid" in finding.evidence else None
+
+
+def _finding_groups(causes: list[tuple[Finding, list[Finding]]]) -> list[FindingGroup]:
+    alike: dict[tuple[object, ...], list[tuple[Finding, list[Finding]]]] = {}
+    for finding, signs in causes:
         kind = (finding.id, finding.status, _title_for_any_gpu(finding), finding.evidence.get("model"))
-        alike.setdefault((*kind, finding.subject is None), []).append(finding)
+        alike.setdefault((*kind, finding.subject is None), []).append((finding, signs))
     groups = list(alike.values())
-    troubles = [_merged(group) for group in groups[:_MAX_NOTES]]
+    troubles = [_merged([finding for finding, _ in group], group[0][1]) for group in groups[:_MAX_NOTES]]
     if rest := groups[_MAX_NOTES:]:
-        note = Note(rest[0][0].status, f"{len(rest):,} more kinds of finding", "The JSON has them all.")
+        note = Note(rest[0][0][0].status, f"{len(rest):,} more kinds of finding", "The JSON has them all.")
         troubles.append(FindingGroup("", note))
     return troubles
 
 
-def _merged(alike: list[Finding]) -> FindingGroup:
+def _merged(alike: list[Finding], signs: list[Finding]) -> FindingGroup:
+    """`signs` are those of the first."""
     first = alike[0]
     names = {finding.subject for finding in alike if finding.subject}
     nodes, title, message = compact(names), first.title, first.message
@@ -151,7 +168,8 @@ def _merged(alike: list[Finding]) -> FindingGroup:
     if any(finding.message != message for finding in alike):
         message = f"On {first.subject}: {message}"
     count = f" ({len(names):,} nodes)" if len(names) > 2 else ""
-    return FindingGroup(f"{nodes}{count}", Note(first.status, title, message, first.action, first.blame))
+    note = Note(first.status, title, message, first.action, first.blame, also=sentences(signs))
+    return FindingGroup(f"{nodes}{count}", note)
 
 
 def _title_for_any_gpu(finding: Finding) -> str:
@@ -160,9 +178,9 @@ def _title_for_any_gpu(finding: Finding) -> str:
     return finding.title.replace(label, "A GPU" if finding.title.startswith(label) else "a GPU")
 
 
-def _about(node: Node, findings: list[Finding]) -> str:
+def _about(node: Node, titles: list[str]) -> str:
     hardware = [f"{node.gpus} \N{MULTIPLICATION SIGN} {node.model}"] if node.model else []
-    return ". ".join([*hardware, *(finding.title for finding in findings)])
+    return ". ".join([*hardware, *dict.fromkeys(titles)])
 
 
 def _node_table(title: str, nodes: list[Node], of_node: dict[str | None, list[Finding]]) -> Section:

@@ -198,10 +198,6 @@ def test_leaked_processes_are_named_and_desktops_are_not():
 def test_tasks_may_share_a_host_which_passes_only_if_they_all_do():
     documents = {"a": node("box"), "b": node("box", findings=[trouble("fail")]), "c": node("other", screening=None)}
     fleet = screen_tasks([*(result_of(one, task) for task, one in documents.items()), absent("d", "Gone.")], "7")
-    assert {one.name: one.status for one in fleet.nodes} == {
-        "box/a": "pass",
-        "box/b": "fail",
-        "d": "fail",
-        "other": "pass",
-    }
+    assert {one.name: one.status for one in fleet.nodes} == {"box": "fail", "d": "fail", "other": "pass"}
+    assert fleet.passing_sources == ["a", "c"]
     assert (fleet.passing, fleet.failing) == (["other"], ["box", "d"])

@@ -24,7 +24,7 @@ from gpucal_flow.bench.model import Bench, BenchPlan, Gemm, RankInfo, Stop
 from gpucal_flow.bench.rules import bench_findings
 from gpucal_flow.bench.view import bench_page, build_bench_report
 from gpucal_flow.cli import main
-from gpucal_flow.fleet.screening import absent, screen_tasks
+from gpucal_flow.fleet.screening import absent, result_of, screen_tasks
 from gpucal_flow.fleet.text import fleet_markdown
 from gpucal_flow.fleet.view import build_fleet_report, fleet_page
 from gpucal_flow.health.check.run import refusal
@@ -124,7 +124,8 @@ def test_markdown_has_the_same_structure_and_shows_the_text_as_it_was(text):
 @seeded(16)
 @given(TEXTS)
 def test_the_node_list_to_paste_holds_only_hosts(label):
-    report = build_fleet_report(screen_tasks([absent("gpu01", "Gone."), absent(label, "Gone.")], "7"))
+    named = result_of(fleets.node("box"), "box")
+    report = build_fleet_report(screen_tasks([named, absent("gpu01", "Gone."), absent(label, "Gone.")], "7"))
     assert "gpu01" in report.exclude
     assert shlex.quote(word := report.exclude.replace("[", "").replace("]", "")) == word
 
