@@ -49,7 +49,7 @@ def test_real_training_with_a_planted_regression_gets_it_first_and_its_twin_gets
 @pytest.mark.parametrize(
     ("new", "code", "words"),
     [
-        ("good.json", 0, "[pass] No regression in 2 of 4 measures"),
+        ("good.json", 0, "[pass] No regression in peak memory or utilisation"),
         ("starved.json", 1, "[warn] Utilisation fell"),
         ("brief.json", 3, "[unknown] Nothing could be compared"),
     ],
@@ -91,6 +91,6 @@ def test_the_page_overlays_both_runs_and_keeps_text_as_text(gpucal, saved, page,
     gpucal("compare", "good.json", "starved.json", "--html", "c.html")
     page.goto((tmp_path / "c.html").as_uri())
     assert page.locator("h2").inner_text().endswith("points.")
-    assert page.locator(".toolbar button").all_inner_texts() == ["Baseline", "New"]
+    assert page.locator(".legend button").all_inner_texts() == ["Baseline: good.json", "New: starved.json"]
     assert page.locator("svg[aria-label='Memory over time'] path.line").count() == 2
     assert (MARKUP in page.locator("main").inner_text(), page.locator("img").count(), page.errors) == (True, 0, [])

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from gpucal_flow.diagnosis.compare.regressions import compared
-from gpucal_flow.diagnosis.compare.view import comparison_report
+from gpucal_flow.diagnosis.compare.view import UNNAMED, comparison_report
 from gpucal_flow.loading import load
 from gpucal_flow.model.findings import Finding, Status, overall_status
 from gpucal_flow.model.plain import to_plain
@@ -22,7 +22,7 @@ FORMAT, VERSION = "gpucal.comparison", 1
 
 def compare(baseline: object, new: object) -> "Comparison":
     """Compare a new run with its baseline. Each is a Profile, or anything that `gpucal_flow.load` opens."""
-    (before, before_name), (after, after_name) = _opened(baseline, "the baseline"), _opened(new, "the new run")
+    (before, before_name), (after, after_name) = _opened(baseline, UNNAMED[0]), _opened(new, UNNAMED[1])
     return Comparison(before, after, (before_name, after_name))
 
 

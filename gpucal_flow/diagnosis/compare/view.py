@@ -1,17 +1,26 @@
 """Two runs side by side, as a Report."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpucal_flow.diagnosis.compare.measures import Measure
 from gpucal_flow.diagnosis.compare.regressions import KINDS, Outcome, difference
-from gpucal_flow.model.findings import overall_status
+from gpucal_flow.model.findings import Status, overall_status
 from gpucal_flow.report.build import SIMULATED
-from gpucal_flow.report.tiles import NO_VALUE
-from gpucal_flow.report.view import Note, Report, Section, Tile
+from gpucal_flow.report.view import Note, Report, Section, Tile, headlined
 from gpucal_flow.util import wording
 
+UNNAMED = ("the baseline", "the new run")
 _DASH = "\N{EN DASH}"
 _VERDICTS = {"same": "held", "expected": "worse, as expected", "unknown": "not compared"}
+# A run's length is a single trial, and includes its start-up.
+_MIN_LENGTH_RATIO, _MIN_LENGTH_CHANGE_S = 1.25, 2.0
+
+
+class SpeedUp(NamedTuple):
+    times: float
+    """Under 1 if the new run is the slower."""
+    figures: str
 
 
 def comparison_report(outcome: Outcome, names: tuple[str, str]) -> Report:
@@ -23,17 +32,17 @@ def comparison_report(outcome: Outcome, names: tuple[str, str]) -> Report:
             notes.append(Note(finding.status, finding.title, finding.message, None if is_said else finding.action))
     if outcome.before.state == "running":
         notes.append(Note("info", "The baseline is still running", "Its figures are of a part of the work."))
-    status = overall_status(outcome.findings)
+    status, headline, notes = _answer(outcome, notes)
     changed = [[change.key, change.before, change.after] for change in outcome.changes]
     return Report(
         title=f"{names[1]} against {names[0]}",
         facts=[f"the {role} ran {wording.duration(run.duration_s)}" for role, run in runs.items()],
         simulated=SIMULATED if outcome.before.simulated or outcome.after.simulated else None,
         status=status,
-        headline=_no_regression(outcome.measures) if status == "pass" else f"{notes[0].title}.",
-        tiles=[_tile(measure) for measure in outcome.measures],
+        headline=headline,
+        tiles=[_length_tile(outcome), *filter(None, map(_tile, outcome.measures))],
         notes=notes,
-        gpu_labels=["Baseline", "New"],
+        gpu_labels=[_legend("Baseline", names[0], UNNAMED[0]), _legend("New", names[1], UNNAMED[1])],
         lead_charts=[],
         charts=[],
         marks=[],
@@ -45,18 +54,66 @@ def comparison_report(outcome: Outcome, names: tuple[str, str]) -> Report:
     )
 
 
+def _answer(outcome: Outcome, notes: list[Note]) -> tuple[Status, str, list[Note]]:
+    status, speed_up = overall_status(outcome.findings), _speed_up(outcome)
+    if status == "pass" and speed_up and speed_up.times < 1:  # only the run's length says so, which is no measure
+        return "info", f"The new run took {1 / speed_up.times:.1f} times as long: {speed_up.figures}.", notes
+    faster = speed_up and speed_up.times > 1 and f"The new run is {speed_up.times:.1f} times as fast"
+    if status == "pass":
+        headline = f"{faster}: {speed_up.figures}." if speed_up and faster else _no_regression(outcome.measures)
+        return status, headline, notes
+    title = notes[0].title
+    headline = f"{faster}, but {title[0].lower()}{title[1:]}." if faster and status == "warn" else f"{title}."
+    return status, headline, headlined(notes)
+
+
+def _speed_up(outcome: Outcome) -> SpeedUp | None:
+    """By the best measure of speed that improved; failing those, by how long the same work took."""
+    by_key = {measure.key: measure for measure in outcome.measures}
+    speeds = [by_key[key] for key in ("samples_per_s", "step_time_s")]
+    best = next((measure for measure in speeds if measure.verdict != "unknown"), None)
+    if best and best.verdict == "improved" and best.before and best.after:
+        say, unit = KINDS[best.key].say, " a step" if best.key == "step_time_s" else ""
+        times = max(best.before, best.after) / min(best.before, best.after)
+        return SpeedUp(times, f"{say(best.after)}{unit}, against {say(best.before)}")
+    old_s, new_s = outcome.before.duration_s, outcome.after.duration_s
+    short_s, long_s = sorted((old_s, new_s))
+    is_clear = short_s > 0 and long_s >= max(short_s * _MIN_LENGTH_RATIO, short_s + _MIN_LENGTH_CHANGE_S)
+    if not is_clear or (best and best.verdict != "same") or not _is_the_same_work(outcome):
+        return None
+    return SpeedUp(old_s / new_s, f"it ran {wording.duration(new_s)}, against {wording.duration(old_s)}")
+
+
+def _is_the_same_work(outcome: Outcome) -> bool:
+    """As far as is known: both ran to their own end, and if they count steps, they did as many."""
+    runs = (outcome.before, outcome.after)
+    is_whole = all(run.state == "finished" and not run.log and not run.context.calibrated for run in runs)
+    return is_whole and len({run.training.count if run.training else 0 for run in runs}) == 1
+
+
 def _no_regression(measures: Sequence[Measure]) -> str:
-    unknown = sum(measure.verdict == "unknown" for measure in measures)
-    improved = ", ".join(KINDS[measure.key].label.lower() for measure in measures if measure.verdict == "improved")
-    headline = f"No regression in {len(measures) - unknown} of {len(measures)} measures"
-    headline += f"; the other {unknown} could not be compared." if unknown else "."
-    return f"{headline} Improved: {improved}." if improved else headline
+    compared = [measure for measure in measures if measure.verdict != "unknown"]
+    improved = [measure for measure in compared if measure.verdict == "improved"]
+    gains = ", ".join(f"{KINDS[measure.key].label.lower()} ({difference(measure)})" for measure in improved)
+    *labels, last = (KINDS[measure.key].label.lower() for measure in compared)
+    headline = f"No regression in {', '.join(labels)} or {last}." if labels else f"No regression in {last}."
+    return f"{headline} Improved: {gains}." if gains else headline
 
 
-def _tile(measure: Measure) -> Tile:
+def _legend(role: str, name: str, stand_in: str) -> str:
+    return role if name == stand_in else f"{role}: {name}"
+
+
+def _length_tile(outcome: Outcome) -> Tile:
+    old, new = (wording.duration(run.duration_s) for run in (outcome.before, outcome.after))
+    return Tile("Run time", new, f"against {old}")
+
+
+def _tile(measure: Measure) -> Tile | None:
+    """None if it was not compared, which the table says with the reason."""
     kind = KINDS[measure.key]
     if measure.verdict == "unknown" or measure.before is None or measure.after is None:
-        return Tile(kind.heading, NO_VALUE, measure.note)
+        return None
     note = f"{difference(measure)} from {kind.say(measure.before)}".lstrip()
     return Tile(kind.heading, kind.say(measure.after), note, "warn" if measure.verdict == "regressed" else None)
 
