@@ -49,7 +49,6 @@ bench: .venv/.peers
 # nvitop would replace our pinned nvidia-ml-py with an older one.
 .venv/.peers: .venv/.dev
 	$(BIN)/pip install --quiet --no-deps nvitop==1.7.2
-	$(BIN)/pip install --quiet mlflow-skinny==3.18.2
 	@touch $@
 
 chaos: .venv/.dev
