@@ -246,4 +246,5 @@ def coarsened(recording: Recording, detail: Detail) -> Recording:
         }
         return replace(subject, series=series)
 
-    return replace(recording, devices=[thin(d) for d in recording.devices], host=thin(recording.host))
+    devices, hosts = [thin(device) for device in recording.devices], [thin(host) for host in recording.hosts]
+    return replace(recording, devices=devices, host=thin(recording.host), hosts=hosts)

@@ -66,10 +66,13 @@ class Device(Measured):
     """For how long "links_down", "fabric", "fabric_faults", "sensors" or "silent" has been the case, if it still is."""
     at_rest: AtRest | None = None
     probe: Probe | None = None
+    host: str | None = None
+    """In a merged profile: the name of its node."""
 
     @property
     def label(self) -> str:
-        return self.uuid[:12] if self.index is None else device_label(self.index, self.mig_index)
+        label = self.uuid[:12] if self.index is None else device_label(self.index, self.mig_index)
+        return f"{self.host} {label}" if self.host else label
 
     @property
     def memory_usable_mib(self) -> int | None:
@@ -84,6 +87,21 @@ def device_label(index: int, mig_index: int | None = None) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Membership:
+    """A host's part in a job of several nodes."""
+
+    state: Literal["running", "finished", "failed", "interrupted", "missing"]
+    node_index: int | None = None
+    ranks: list[int] = field(default_factory=list)
+    error: str | None = None
+    start_s: float | None = None
+    """When its own profile began, in the job's time. None, like `end_s`, for a missing node."""
+    end_s: float | None = None
+    clock_offset_s: float = 0.0
+    """How far its clock was found to be ahead of the first node's."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Host(Measured):
     name: str | None = None
     platform: str | None = None
@@ -93,6 +111,8 @@ class Host(Measured):
     """The peak resident memory of the task's own process before the run. It is in no reading."""
     shm_total_mib: int | None = None
     condition: NodeCondition | None = None
+    member: Membership | None = None
+    """Set in a merged profile."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +195,10 @@ class Context:
     """Who started the run, or owns the DAG, if the orchestrator knows."""
     project: str | None = None
     """The project that the run belongs to, such as the name in Metaflow's @project."""
+    job_id: str | None = None
+    """What the nodes of one job share: a @parallel step's control task, or a Slurm job."""
+    node_index: int | None = None
+    node_count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -195,6 +219,8 @@ class Recording:
     topology: list[list[str | None]] = field(default_factory=list)
     """The link between each pair of `devices`, named as `nvidia-smi topo -m` names it."""
     host: Host = field(default_factory=Host)
+    hosts: list[Host] = field(default_factory=list)
+    """Every node of a merged profile, of which `host` is the first. Empty for one node's own."""
     events: list[Event] = field(default_factory=list)
     burn: Burn | None = None
     training: Training | None = None
@@ -216,6 +242,13 @@ class Recording:
     def misses_saving(self) -> bool:
         """A Metaflow task's peak of RAM may come while its artifacts are saved, and this ends before that did."""
         return self.context.orchestrator == "metaflow" and (self.saving is None or self.saving.is_open)
+
+    def held_s(self, device: Device) -> float:
+        """For how long the device was watched: the nodes of a job start and end at different times."""
+        parts = [host.member for host in self.hosts if host.member and host.name == device.host]
+        if not parts:
+            return self.duration_s
+        return max(part.end_s or 0 for part in parts) - min(part.start_s or 0 for part in parts)
 
     def events_of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event.kind == kind]

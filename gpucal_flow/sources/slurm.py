@@ -21,6 +21,9 @@ def with_slurm_request(context: Context, environment: Mapping[str, str]) -> Cont
         text = environment.get(f"SLURM_{name}", "")
         return int(text) if text.isdecimal() and len(text) <= _MAX_DIGITS else 0
 
+    if (nodes := count("STEP_NUM_NODES")) > 1:  # under srun
+        job = one_line(environment["SLURM_JOB_ID"])
+        context = replace(context, job_id=job, node_index=count("NODEID"), node_count=nodes)
     visible = environment.get("CUDA_VISIBLE_DEVICES", environment.get("ROCR_VISIBLE_DEVICES"))
     if visible is not None and visible.count(",") + 1 < count("GPUS_ON_NODE"):
         return context  # the job's script shares its GPUs out among several commands

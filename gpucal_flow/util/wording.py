@@ -56,11 +56,19 @@ def counted(number: int, noun: str) -> str:
 
 def gpu_list(devices: Sequence["Device"]) -> str:
     """The GPUs as text, such as "GPU 3" or "GPUs 0-2, 7"."""
+    if len(hosts := list(dict.fromkeys(str(device.host) for device in devices))) > 1:
+        return f"{counted(len(devices), 'GPU')} on {some_of(hosts)}"
     indices = sorted(d.index for d in devices if d.index is not None and d.mig_index is None)
     if len(devices) == 1 or len(indices) < len(devices):
         return ", ".join(device.label for device in devices)
     runs = [[i for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])]
-    return "GPUs " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{devices[0].host} GPUs {spans}" if devices and devices[0].host else f"GPUs {spans}"
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """The names as text, such as "a, b, c and 5 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:
