@@ -7,6 +7,7 @@ from typing import Literal
 from gpucal_flow.model.conditions import AtRest, Burn, GpuCondition, NodeCondition, Probe, Slowdown
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.failure import RootError
+from gpucal_flow.model.hang import Hang, Stack
 from gpucal_flow.model.log import Log
 from gpucal_flow.model.series import Series, Summary
 from gpucal_flow.model.training import Region, Training
@@ -228,6 +229,13 @@ class Recording:
     """Set if the readings are another tool's, and we never met the driver."""
     saving: Region | None = None
     """When Metaflow saved the artifacts, after the step's body. None if that was not measured."""
+    hang_after_s: float | None = None
+    """Set if a watchdog followed the work's progress. Otherwise only the readings can show a hang."""
+    hang: Hang | None = None
+    stacks: list[Stack] = field(default_factory=list)
+    """Where the work stood while it hung, the culprits first."""
+    stopped_on: str | None = None
+    """"hang" or "idle", if `stop_on` ended the work."""
 
     @property
     def is_check(self) -> bool:
