@@ -203,6 +203,13 @@ def _parts(profile: Profile) -> tuple[Recording, list[Finding], Analysis]:
     return profile._recording, profile._findings, _analysis_of(profile)
 
 
+def with_totals(profile: Profile, totals: Totals) -> Profile:
+    """The same run, with totals that its Recording alone cannot give, such as the sums of a task's parts."""
+    counted = Profile(profile._recording, profile._findings)
+    counted._analysis = _analyse(profile._recording, profile._findings, totals)
+    return counted
+
+
 def redacted(profile: Profile) -> Profile:
     document = sharing.redacted(codec.encode(*_parts(profile)))
     hidden = Profile(*codec.decode(document))
