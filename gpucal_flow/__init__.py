@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpucal_flow.model.recording import Device
     from gpucal_flow.model.series import Series, Summary
     from gpucal_flow.model.totals import Totals
+    from gpucal_flow.multinode.run import merge
     from gpucal_flow.result import Profile
     from gpucal_flow.session import Watch, profile
     from gpucal_flow.sizing.estimate.run import estimate
@@ -55,6 +56,7 @@ __all__ = [
     "gpu_profile",
     "gpu_profile_all",
     "load",
+    "merge",
     "phase",
     "pick",
     "profile",
@@ -89,6 +91,7 @@ _HOMES = {
     "gpu_profile": "metaflow.decorators",
     "gpu_profile_all": "metaflow.decorators",
     "load": "loading",
+    "merge": "multinode.run",
     "phase": "workload.marks",
     "pick": "sizing.pick.run",
     "profile": "session",

@@ -158,6 +158,13 @@ def _with_cause(recording: Recording, findings: Sequence[Finding]) -> Profile:
     return Profile(recording, without_conflicts([*findings, *apply_rules([failure_cause], recording)]))
 
 
+def with_advice_of(node: Recording, job: Recording, findings: Sequence[Finding]) -> Profile:
+    """A job's profile. Its totals are the job's, but a request is made for one node."""
+    profile = Profile(job, findings)
+    profile._analysis = _analyse(node, findings, totals_of(job, findings))
+    return profile
+
+
 def restored(document: codec.Document) -> Profile:
     """A stored profile, with its figures as stored. A killed task's gets the cause and the advice of its ending."""
     recording, findings = codec.decode(document)

@@ -10,6 +10,7 @@ import click
 
 from gpucal_flow.cli import output
 from gpucal_flow.loading import load
+from gpucal_flow.multinode.run import merge
 from gpucal_flow.report.view import Report
 from gpucal_flow.result import Profile, recording_of, redacted, report_of
 from gpucal_flow.runs.flow_run import load_run
@@ -23,7 +24,7 @@ class Reportable(Protocol):
 
 
 @click.command()
-@click.argument("source")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @click.option("--html", type=output.FILE, help="Write the report as one offline page.")
 @click.option("--png", type=output.FILE, help="Write the charts as an image.")
 @click.option("--pdf", type=output.FILE, help="Write the charts as a PDF.")
@@ -32,20 +33,29 @@ class Reportable(Protocol):
 @click.option("--redact", "hide_names", is_flag=True, help="Hash UUIDs and the host's and user's names; blank secrets.")
 @output.json_option
 def report(
-    source: str, html: Path | None, png: Path | None, pdf: Path | None, hide_names: bool, as_json: bool, **log: Any
+    sources: tuple[str, ...],
+    html: Path | None,
+    png: Path | None,
+    pdf: Path | None,
+    hide_names: bool,
+    as_json: bool,
+    **log: Any,
 ) -> None:
-    """Show SOURCE: a saved profile, an nvidia-smi log, a Metaflow task (TrainFlow/812/train/3) or a whole run."""
+    """Show SOURCE: a saved profile, an nvidia-smi log, a Metaflow task (TrainFlow/812/train/3) or a whole run.
+
+    Several profiles are taken as the nodes of one job, and shown as one.
+    """
 
     def prepared(profile: Profile) -> Profile:
         return redacted(profile) if hide_names else profile
 
-    refuse_to_overwrite([source], [html, png, pdf])
-    if not any(log.values()) and (run := load_run(source, prepared)):
+    refuse_to_overwrite(sources, [html, png, pdf])
+    if len(sources) == 1 and not any(log.values()) and (run := load_run(sources[0], prepared)):
         if png or pdf:
             raise GpucalError(f"--png and --pdf draw one task: name one, as in {run.to_dict()['tasks'][0]['task']}")
         show(run, run.view(), html, as_json)
         return
-    profile = prepared(load(source, **log))
+    profile = prepared(load(sources[0], **log) if len(sources) == 1 else _merged(sources, log))
     for kind, path in (("png", png), ("pdf", pdf)):
         if path:
             image = io.BytesIO()
@@ -56,6 +66,10 @@ def report(
     if not as_json and (notes := recording_of(profile).driver.notes):
         output.say()
         output.say(" ".join(notes), "dim")
+
+
+def _merged(sources: Sequence[str], log: dict[str, Any]) -> Profile:
+    return merge([load(source, **log) for source in sources] if any(log.values()) else sources)
 
 
 def show(result: Reportable, view: Report, html: Path | None, as_json: bool) -> None:

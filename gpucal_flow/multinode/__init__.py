@@ -1,0 +1,1 @@
+"""One job, one profile: joins the profiles of its nodes."""
