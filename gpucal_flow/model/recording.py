@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from gpucal_flow.model.autosize import Autosize
 from gpucal_flow.model.conditions import AtRest, Burn, GpuCondition, NodeCondition, Probe, Slowdown
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.failure import RootError
@@ -200,6 +201,8 @@ class Context:
     """What the nodes of one job share: a @parallel step's control task, or a Slurm job."""
     node_index: int | None = None
     node_count: int | None = None
+    autosize: Autosize | None = None
+    """Set if the task has `autosize=True`."""
 
 
 @dataclass(frozen=True)
