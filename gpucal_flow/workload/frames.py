@@ -1,0 +1,150 @@
+"""Reads a stack: which frame is the user's own, and which library call it is in.
+
+A task's children import this while their work runs, so it imports little.
+"""
+
+import dis
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import BuiltinFunctionType, FrameType, ModuleType
+from typing import NamedTuple
+
+MAX_FRAMES = 256
+# Installed packages, and code that they write or fetch: Inductor's and Triton's caches, and a Hub model's own.
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "metaflow_extensions", ".triton", "transformers_modules")
+_GENERATED = ("<frozen", "<eval_with_key>", "<__array_function__", "<attrs ")
+# Ours and Metaflow's travel in a code package, beside the user's files.
+_LIBRARIES = ("os", "gpucal_flow", "metaflow")
+# In a call, the stack entries that are not arguments, less its result.
+_CALLS = {"PRECALL": 0, "CALL_FUNCTION": 0, "CALL_FUNCTION_KW": 0, "CALL_METHOD": 1, "CALL": 1, "CALL_KW": 1}
+_CALLS["CALL_FUNCTION_EX"] = int(sys.version_info >= (3, 11))
+# Disassembling takes about a millisecond for each KiB.
+_MAX_CODE_BYTES = 32 * 1024
+
+
+class UserLine(NamedTuple):
+    """The deepest frame of the user's own code in a stack."""
+
+    path: str
+    line: int
+    function: str
+    call: str | None
+    """The library call beneath it, such as "time.sleep" or "torch.serialization.load"."""
+
+    @property
+    def file(self) -> str:
+        return file_name(self.path)
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """That frame and its callers, up to MAX_FRAMES."""
+    for _ in range(MAX_FRAMES):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def user_line(frames: Sequence[tuple[FrameType, int]]) -> UserLine | None:
+    """None if no frame is the user's. `frames` has each with its instruction's offset, the innermost first.
+
+    For a running stack that is `f_lasti`, as `stack_of` gives it, and for a traceback `tb_lasti`.
+    """
+    for depth, (frame, offset) in enumerate(frames):
+        if is_user_code(frame):
+            beneath = (one for one, _ in reversed(frames[:depth]) if package_of(one) != "gpucal_flow")
+            called = next(beneath, None)
+            call = name_of(called) if called else callee_at(frame, offset)
+            return UserLine(frame.f_code.co_filename, line_at(frame, offset), frame.f_code.co_name, call)
+    return None
+
+
+def stack_of(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    """A running stack, as `user_line` takes it."""
+    return [(one, one.f_lasti) for one in frames_from(frame)]
+
+
+def is_user_code(frame: FrameType) -> bool:
+    if frame.f_code.co_filename == "<string>":  # `python -c` is the user's, but not what multiprocessing starts
+        names = frame.f_code.co_names
+        return module_of(frame) == "__main__" and not any(name.startswith("multiprocessing.") for name in names)
+    return is_user_file(frame.f_code.co_filename)
+
+
+def is_user_file(path: str) -> bool:
+    """Whether it is neither Python's own, nor an installed package's, nor written by one."""
+    *folders, name = path.split(os.sep)  # noqa: PTH206
+    if folders[-1:] == ["bin"] and "." not in name:  # a command, such as torchrun
+        return False
+    if any(folder in _LIBRARY_FOLDERS or folder.startswith("torchinductor_") for folder in folders):
+        return False
+    files = (getattr(sys.modules.get(library), "__file__", None) for library in _LIBRARIES)
+    return not path.startswith((*_GENERATED, *(file.rpartition(os.sep)[0] + os.sep for file in files if file)))
+
+
+def file_name(path: str) -> str:
+    """What is stored of a path: the file's name alone, since its folder may name a person."""
+    return path.rpartition(os.sep)[2]
+
+
+def module_of(frame: FrameType) -> str:
+    name = dict.get(frame.f_globals, "__name__")
+    return name if type(name) is str else ""
+
+
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
+
+
+def name_of(frame: FrameType) -> str:
+    """Its module and function, such as "socket.SocketIO.readinto". Python 3.10 does not give the class."""
+    code = frame.f_code
+    return f"{module_of(frame)}.{getattr(code, 'co_qualname', code.co_name)}"
+
+
+def line_at(frame: FrameType, offset: int) -> int:
+    """The line of that instruction, or of the last before it that has one: a loop's jump may have none."""
+    line = frame.f_code.co_firstlineno
+    for start, _, number in frame.f_code.co_lines():
+        if start > offset:
+            break
+        line = number or line
+    return line
+
+
+def callee_at(frame: FrameType, offset: int) -> str | None:
+    """The name of what that instruction calls, such as "time.sleep" or "loss.item". None if it is no plain call.
+
+    Compiled functions have no frames, so this is read from the caller's bytecode. No code of the work's is run.
+    """
+    if len(frame.f_code.co_code) > _MAX_CODE_BYTES:
+        return None
+    before = [one for one in dis.get_instructions(frame.f_code) if one.offset <= offset]
+    before = [one for one in before if one.opname not in ("EXTENDED_ARG", "KW_NAMES")]
+    if before[-2:-1] and before[-2].opname == "PRECALL":
+        before.pop()
+    if not before or (call := before.pop()).opname not in _CALLS:
+        return None
+    arguments = -dis.stack_effect(call.opcode, call.arg) - _CALLS[call.opname]
+    while before and (arguments > 0 or before[-1].opname == "PUSH_NULL"):
+        if (one := before.pop()).is_jump_target:  # a conditional argument
+            return None
+        arguments -= dis.stack_effect(one.opcode, one.arg)
+    names: list[str] = []
+    while before and before[-1].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        names.insert(0, before.pop().argval)
+    if before and before[-1].opname.startswith("LOAD_") and before[-1].opname != "LOAD_CONST":
+        root = before[-1].argval
+        names[:0] = [_imported_as(frame, root)] if type(root) is str else []
+    return ".".join(names) or None
+
+
+def _imported_as(frame: FrameType, name: str) -> str:
+    """The full name of a module or a compiled function, such as "numpy" for `np`."""
+    value = dict.get(frame.f_globals, name)
+    if type(value) is ModuleType:
+        return str(vars(value).get("__name__", name))
+    if type(value) is BuiltinFunctionType and value.__module__:
+        return f"{value.__module__}.{value.__name__}"
+    return name
