@@ -1,0 +1,174 @@
+"""Lets a task read this process's stacks, even while the work holds the GIL. Linux only.
+
+A thread sleeps in `sigwait`. A SIGURG sent to that thread alone wakes it, and it writes every stack to a file with no
+name. If it cannot get the GIL, a second SIGURG finds it outside `sigwait`, and faulthandler's C handler writes them.
+No thread of the work is interrupted, and faulthandler's one timer is left to the user. `watchdog/stack_requests.py`
+is the other end.
+
+It is also loaded as a top-level module at the start of each child, so it imports only what is built in or loaded.
+"""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` would import enum
+import _thread
+import faulthandler
+import os
+import sys
+
+NAME = "gpucal-stacks"
+"""The file's name goes on with the ids of our thread and of the work's."""
+STACKS, WITH_COLLECTIVES = b"S\n", b"C\n"
+"""A request is the file's only content."""
+FACTS, RECORDER, END = b"\nfacts ", b"\nrecorder ", b"\nend\n"
+# Below the numbers of `processes/descriptors.py`, and as unlikely to be reached by the work.
+_ROOM, _MAX_NUMBER = 80, 1024
+_STOP_S = 1.0
+_END_THREAD = 57  # a real-time signal that nothing is known to use
+_start_thread = _thread.start_new_thread
+
+_users = 0
+_responder: _Responder | None = None
+
+
+def start() -> bool:
+    """Returns whether this process answers. It does not where the work, or another copy of this, handles SIGURG."""
+    global _users, _responder
+    _users += 1
+    is_a_thread = isinstance(_start_thread, type(len))  # gevent's would be a greenlet, and stop all the others
+    if _responder is None and sys.platform == "linux" and is_a_thread:
+        try:
+            _responder = None if catches("self", signal.SIGURG) else _Responder()
+        except (OSError, RuntimeError, ImportError):
+            return False
+    return _responder is not None
+
+
+def stop() -> None:
+    """Undo one `start`."""
+    global _users, _responder
+    _users -= 1
+    if _responder and not _users:
+        responder, _responder = _responder, None
+        responder.end_thread()
+        responder.close()
+
+
+def catches(pid: int | str, number: int) -> bool:
+    """Whether that process has a handler for the signal, in Python or in C."""
+    with open(f"/proc/{pid}/status", "rb") as status:  # noqa: PTH123
+        return any(line.startswith(b"SigCgt:") and int(line[7:], 16) >> (number - 1) & 1 for line in status)
+
+
+def _after_fork() -> None:
+    global _users, _responder
+    if _responder:
+        _responder.close()
+        _responder, caller = None, sys._getframe().f_back
+        if not caller or caller.f_code.co_name != "_execute_child":  # subprocess's, which calls exec next
+            _users -= 1
+            start()
+
+
+class _Responder:
+    def __init__(self) -> None:
+        self._number, self._identity = -1, (0, 0)
+        self._turn = _thread.allocate_lock()  # released when the thread has begun, and when it has ended
+        self._turn.acquire()
+        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+        before = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - faults - {signal.SIGURG})
+        try:
+            self._thread = _start_thread(self._serve, ())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        self._turn.acquire()
+        try:
+            self._number = _nameless_file(f"{NAME}-{self._tid}-{_thread.get_ident():x}")
+            self._identity = _identity(self._number)
+            faulthandler.register(signal.SIGURG, self._number, all_threads=True)
+        except BaseException:
+            self.end_thread()
+            raise
+
+    def end_thread(self) -> None:
+        signal.pthread_kill(self._thread, _END_THREAD)
+        self._turn.acquire(timeout=_STOP_S)
+
+    def close(self) -> None:
+        if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:  # or we would remove a handler that the work has set
+            faulthandler.unregister(signal.SIGURG)
+        if self._has_its_file():
+            os.close(self._number)
+
+    def _serve(self) -> None:
+        self._tid = _thread.get_native_id()
+        self._turn.release()
+        while signal.sigwait([signal.SIGURG, _END_THREAD]) == signal.SIGURG:
+            try:  # noqa: SIM105
+                self._answer()
+            except OSError:
+                pass
+        self._turn.release()
+
+    def _answer(self) -> None:
+        if not self._has_its_file():
+            return
+        request = os.pread(self._number, len(STACKS), 0)
+        faulthandler.dump_traceback(self._number, all_threads=True)
+        rest = FACTS + _facts().encode() + (_flight_records() if request == WITH_COLLECTIVES else b"") + END
+        if self._has_its_file():
+            os.write(self._number, rest)
+
+    def _has_its_file(self) -> bool:
+        """The work may close every descriptor, and be given the same number."""
+        try:
+            return _identity(self._number) == self._identity
+        except OSError:
+            return False
+
+
+def _identity(number: int) -> tuple[int, int]:
+    status = os.fstat(number)
+    return status.st_dev, status.st_ino
+
+
+def _nameless_file(name: str) -> int:
+    """Open for appending. The task finds it by `name` among this process's descriptors."""
+    import fcntl
+
+    if hasattr(os, "memfd_create"):  # some conda builds lack it
+        low = os.memfd_create(name)
+    else:
+        low = os.open(f"/dev/shm/{name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        os.unlink(f"/dev/shm/{name}")  # noqa: PTH108
+    try:
+        fcntl.fcntl(low, fcntl.F_SETFL, os.O_APPEND)
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, max(min(os.sysconf("SC_OPEN_MAX"), _MAX_NUMBER) - _ROOM, 3))
+    finally:
+        os.close(low)
+
+
+def _facts() -> str:
+    """Words such as RANK=3: the launcher's variables as they are now, or better, what torch says."""
+    facts: dict[str, object] = {name: os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    try:
+        distributed = sys.modules["torch.distributed"]
+        facts |= {"RANK": distributed.get_rank(), "WORLD_SIZE": distributed.get_world_size(), "IN_GROUP": 1}
+    except Exception:  # noqa: BLE001 - not imported, half imported, or not initialised
+        pass
+    return " ".join(f"{name}={value}" for name, value in facts.items() if str(value).isdecimal())
+
+
+def _flight_records() -> bytes:
+    """PyTorch's own record of this rank's collectives, as JSON: NCCL's, and gloo's."""
+    c10d, found = sys.modules.get("torch._C._distributed_c10d"), b""
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        try:  # noqa: SIM105
+            found += RECORDER + getattr(c10d, name)()
+        except Exception:  # noqa: BLE001 - no torch, a build or a version without it, or a CUDA error
+            pass
+    return found
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
