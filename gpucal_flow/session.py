@@ -22,6 +22,7 @@ from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.report.payload import CARD
 from gpucal_flow.result import Profile, judge, recording_of
 from gpucal_flow.sinks.dispatcher import Dispatcher, Snapshot
+from gpucal_flow.sinks.optional import optional_sinks
 from gpucal_flow.sinks.sink import Sink
 from gpucal_flow.sources.slurm import with_slurm_request
 from gpucal_flow.util.errors import GpucalError, describe, warn
@@ -114,6 +115,7 @@ class Session:
         warn: Callable[[str], None] = warn,
     ) -> None:
         self._settings, self._context, self._warn = settings, context, warn
+        sinks = [*sinks, *optional_sinks(settings, warn)]
         self._dispatcher = Dispatcher(sinks, self._snapshot, warn)
         self._has_sinks = bool(sinks)
         self._check = None

@@ -14,6 +14,8 @@ from gpucal_flow.util.errors import describe
 MIN_REFRESH_S, MAX_REFRESH_S = 5.0, 30.0
 FINISH_TIMEOUT_S = 15.0
 """For all sinks together. Slower storage loses the final profile instead of holding the task up."""
+BACKGROUND_TIMEOUT_S = 1.5
+"""For all background sinks together, from the start of `finish`."""
 _RESERVED_S = 2.0  # of that, for each sink whose turn has yet to come
 _REFRESH_TIMEOUT_S = 3.0
 _FIRST_READINGS_S = 1.5
@@ -42,6 +44,7 @@ class Dispatcher:
     def __init__(self, sinks: Sequence[Sink], snapshot: Callable[[], Snapshot], warn: Callable[[str], None]) -> None:
         self._writers = [_SinkWriter(sink, warn) for sink in sinks]
         self._live = [writer for writer in self._writers if writer.sink.is_live]
+        self._background = [writer for writer in self._writers if writer.sink.delivery == "background"]
         self._snapshot = snapshot
         self._stopping = threading.Event()
         self._handing_over = threading.Lock()  # so that no snapshot is queued behind a newer one
@@ -76,7 +79,7 @@ class Dispatcher:
     def flush(self) -> None:
         """Refresh, and wait briefly for the writes: what comes next may get the task killed."""
         self.refresh(force=True)
-        _join(self._live, _REFRESH_TIMEOUT_S)
+        _join([writer for writer in self._live if writer not in self._background], _REFRESH_TIMEOUT_S)
 
     def stop(self) -> None:
         """Hand over no more snapshots."""
@@ -86,7 +89,11 @@ class Dispatcher:
     def finish(self, profile: Profile) -> None:
         """Give every sink the final profile, in the order of the list."""
         self.stop()
-        left_s, pending, waiting = FINISH_TIMEOUT_S, list[_SinkWriter](), list(self._writers)
+        deadline_s = time.monotonic() + BACKGROUND_TIMEOUT_S
+        for writer in self._background:
+            writer.submit(profile)
+        waiting = [writer for writer in self._writers if writer not in self._background]
+        left_s, pending = FINISH_TIMEOUT_S, list[_SinkWriter]()
 
         def wait_for_pending() -> None:
             nonlocal left_s
@@ -113,8 +120,12 @@ class Dispatcher:
         # A stack, so that Ctrl-C or Airflow's SIGTERM in one sink's turn is raised after the others have had theirs.
         with contextlib.ExitStack() as turns:
             turns.callback(wait_for_pending)
-            for writer in reversed(self._writers):
+            for writer in reversed(waiting):
                 turns.callback(deliver, writer)
+        _join(self._background, deadline_s - time.monotonic())
+        for writer in self._background:
+            if writer.is_busy():
+                writer.warn_once(f"no answer in {BACKGROUND_TIMEOUT_S:g} s")
 
     def _keep_refreshing(self, wait_s: float) -> None:
         origin_s = time.monotonic()

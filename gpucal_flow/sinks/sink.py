@@ -6,12 +6,13 @@ from typing import Literal, Protocol
 
 from gpucal_flow.result import Profile
 
-Delivery = Literal["parallel", "ordered", "inline"]
+Delivery = Literal["parallel", "ordered", "inline", "background"]
 """How a sink gets the final profile.
 
 "parallel": on a thread of its own, beside the other sinks. This is what a new destination wants.
 "ordered": on a thread of its own, once the sinks listed before it have finished or timed out.
 "inline": as "ordered", but on the task's thread, so with no timeout. Only for a channel that belongs to that thread.
+"background": on a thread of its own, before all others, and nothing waits for it but the task's end, briefly.
 """
 
 

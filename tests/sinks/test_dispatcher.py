@@ -151,3 +151,16 @@ def test_ctrl_c_in_one_sink_is_raised_after_the_others_are_written():
     with pytest.raises(KeyboardInterrupt):
         rig.dispatcher.finish("final")
     assert card.written == ["final"]
+
+
+def test_nothing_waits_for_a_background_sink_but_the_end_and_that_briefly(release, monkeypatch):
+    monkeypatch.setattr(dispatcher, "BACKGROUND_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(dispatcher, "_REFRESH_TIMEOUT_S", 600)
+    monkeypatch.setattr(dispatcher, "FINISH_TIMEOUT_S", 600)
+    stuck, quick = FakeSink("stuck", "background", True, release.wait), FakeSink("quick", "background")
+    log = FakeSink("log", "inline", before=lambda: wait_for(lambda: quick.written))
+    rig = Rig(stuck, log, quick)
+    rig.dispatcher.flush()
+    rig.dispatcher.finish("final")
+    assert (stuck.written, log.written, quick.written) == ([], ["final"], ["final"])
+    assert rig.warnings == ["could not write stuck; the work is not affected (no answer in 0.2 s)"]
