@@ -10,6 +10,7 @@ from gpucal_flow.util.secrets import without_secrets
 _UUID = re.compile(r"(GPU|MIG)-(?!redacted)[0-9A-Za-z][0-9A-Za-z:./-]*")
 # Keys whose text, or whose entries' text, may quote an exception or a URL.
 _FREE_TEXT = ("error", "text", "detail", "message", "gaps", "gap", "notes", "artifact", "samples_path", "path")
+_NAMES_NODES = (*_FREE_TEXT, "name", "host", "hosts", "subject", "title", "action", "waiting_for", "idle", "label")
 # As a shell exits when it cannot run a command, whose "name" may then be a whole command line.
 _NEVER_STARTED = ("exit code 126", "exit code 127")
 
@@ -43,6 +44,9 @@ def redacted(document: Document) -> Document:
     host = document["host"]["name"]
     names = {device["uuid"]: f"GPU-redacted-{digest(device['uuid'])}" for device in document["devices"]}
     names |= {host: f"host-{digest(host)}"} if host else {}
+    # A merged profile's findings name its hosts anywhere. One that is known by its number alone names no machine.
+    nodes = {one["name"]: f"host-{digest(one['name'])}" for one in document.get("hosts", ()) if " " not in one["name"]}
+    any_node = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, sorted(nodes, reverse=True)))})(?![\w-])")
     user = document["context"]["user"]
     alias = f"user-{digest(user)}" if user else ""
 
@@ -55,6 +59,8 @@ def redacted(document: Document) -> Document:
             return value
         if key in ("uuid", "subject", "stop_subject", "name") and value in names:
             return names[value]
+        if nodes and key in _NAMES_NODES:
+            value = any_node.sub(lambda found: nodes[found[0]], value)
         if key == "user" and value == user:
             return alias
         if user:  # as a folder, or in Metaflow's branch "user.NAME". Elsewhere, "root" or "airflow" is just a word.
