@@ -9,6 +9,7 @@ from gpucal_flow.model.conditions import AtRest, Burn, GpuCondition, NodeConditi
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.hang import Hang, Stack
+from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.log import Log
 from gpucal_flow.model.series import Series, Summary
 from gpucal_flow.model.training import Region, Training
@@ -235,6 +236,8 @@ class Recording:
     hang_after_s: float | None = None
     """Set if a watchdog followed the work's progress. Otherwise only the readings can show a hang."""
     hang: Hang | None = None
+    idle_lines: list[IdleLine] = field(default_factory=list)
+    """The user's lines that ran while the GPUs idled, worst first."""
     stacks: list[Stack] = field(default_factory=list)
     """Where the work stood while it hung, the culprits first."""
     stopped_on: str | None = None
