@@ -6,12 +6,11 @@ from typing import Any
 
 from gpucal_flow.loading import is_pathspec, load
 from gpucal_flow.model.plain import to_plain
-from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.overlay import one_line, overlay_page
 from gpucal_flow.report.view import Report
-from gpucal_flow.result import Profile, recording_of
+from gpucal_flow.result import Profile, recording_of, xcom_of
 from gpucal_flow.runs.ranking import TaskSpent, most_idle_first, steps_spent, task_spent, total_spent
-from gpucal_flow.runs.view import CHARTED_TASKS, run_report, run_status
+from gpucal_flow.runs.view import CHARTED_TASKS, run_report, run_status, task_pages
 from gpucal_flow.util.errors import GpucalError, needs_extra
 
 FORMAT, VERSION = "gpucal.run", 1
@@ -23,7 +22,7 @@ class FlowRun:
     def __init__(self, name: str) -> None:
         self._name = name
         self._tasks: list[TaskSpent] = []
-        self._charted: list[Recording] = []
+        self._charted: list[Profile] = []
         self.unreadable: dict[str, str] = {}
         self.failed_tasks: list[str] = []
         """Those that Metaflow knows to have failed, where no profile shows it."""
@@ -36,7 +35,7 @@ class FlowRun:
         task = task_spent(pathspec, foreach, recording_of(profile), profile.findings, profile.totals)
         place = bisect.bisect(self._tasks, most_idle_first(task), key=most_idle_first)
         self._tasks.insert(place, task)
-        self._charted.insert(place, recording_of(profile))
+        self._charted.insert(place, profile)
         del self._charted[CHARTED_TASKS:]
 
     def add_failures(self, pathspecs: Iterable[str]) -> None:
@@ -65,11 +64,13 @@ class FlowRun:
         }
 
     def to_html(self) -> str:
-        lines = [one_line(recording, ("utilization_pct", "memory_used_mib")) for recording in self._charted]
+        lines = [one_line(recording_of(one), ("utilization_pct", "memory_used_mib")) for one in self._charted]
         state = "running" if any(task.state == "running" for task in self._tasks) else "finished"
         if self.failed_tasks or any(task.has_failed for task in self._last_attempts()):
             state = "failed"
-        return overlay_page({**self.to_dict(), "state": state}, self.view(), lines)
+        view = self.view()
+        pages = task_pages(view, self._tasks, [xcom_of(profile) for profile in self._charted])
+        return overlay_page({**self.to_dict(), "state": state, "pages": pages}, view, lines)
 
 
 def load_run(source: str, prepare: Callable[[Profile], Profile]) -> FlowRun | None:

@@ -26,6 +26,7 @@ class TaskSpent(Spent):
     task: str
     step: str
     attempt: int
+    host: str | None
     foreach: str | None
     """Its input, such as "sizes=7b"."""
     resumed_from: str | None
@@ -64,6 +65,7 @@ def task_spent(
         task=task,
         step=task.split("/")[2],
         attempt=recording.context.attempt or 0,
+        host=recording.host.name,
         foreach=foreach,
         resumed_from=maker if maker != task else None,
         simulated=recording.simulated,
