@@ -13,11 +13,11 @@ from gpucal_flow.sizing.prices.cost import card_of, held_devices, hourly_price
 def waste_of(recording: Recording) -> Totals | None:
     """The totals of GPU time and money alone. None unless some GPU is known to be the task's."""
     held, price = held_devices(recording), hourly_price(recording)
-    if not (held_s := len(held) * recording.duration_s):
+    if not (held_s := sum(map(recording.held_s, held))):
         return None
     idle_s = _idle_gpu_s(held, recording)
     waiting_s = sum(waiting_pct(device) / 100 * _read_s(device, recording) for device in held)
-    usd = price.usd_per_hour * recording.duration_s / 3600 if price else None
+    usd = price.usd_per_hour * held_s / len(held) / 3600 if price else None
     return Totals(
         held_gpu_s=held_s,
         idle_gpu_s=idle_s,
