@@ -199,7 +199,7 @@ class Context:
     project: str | None = None
     """The project that the run belongs to, such as the name in Metaflow's @project."""
     job_id: str | None = None
-    """What the nodes of one job share: a @parallel step's control task, or a Slurm job."""
+    """What the nodes of one job share: a @parallel step's pathspec, or a Slurm job's id."""
     node_index: int | None = None
     node_count: int | None = None
     autosize: Autosize | None = None

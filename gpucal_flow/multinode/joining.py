@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TypeVar
 
+from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.metrics import STORED_METRICS
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Context, Device, Host, Measured, Membership, Recording, State
@@ -17,7 +18,7 @@ from gpucal_flow.workload.merge import merged
 
 _M = TypeVar("_M", bound=Measured)
 _WORST_FIRST: tuple[State, ...] = ("failed", "interrupted", "running", "finished")
-_MAX_EVENTS, _MAX_NODES = 1000, 1024
+_MAX_EVENTS, _MAX_NODES, _MAX_LINES = 1000, 1024, 20
 
 
 def joined(nodes: Sequence[NodeProfile]) -> Recording:
@@ -26,6 +27,7 @@ def joined(nodes: Sequence[NodeProfile]) -> Recording:
     step_s = max((series.step_s for subject in subjects for series in subject.series.values()), default=1.0)
     step_s *= merge_width(duration_s, step_s, MAX_BUCKETS)
     devices, hosts = _devices(nodes), _hosts(nodes, step_s)
+    holders = list({id(node): node for node, _ in devices}.values())
     events = [
         replace(one, t_s=round(one.t_s + node.start_s, 3), end_s=one.end_s and round(one.end_s + node.start_s, 3))
         for node in nodes
@@ -40,13 +42,14 @@ def joined(nodes: Sequence[NodeProfile]) -> Recording:
         root_error=ended.recording.root_error,
         started_at=started_at and started_at - timedelta(seconds=first.start_s),
         duration_s=duration_s,
-        context=_context(nodes, [node for node, _ in devices]),
+        context=_context(nodes, holders),
         devices=[_on_grid(device, node, step_s) for node, device in devices],
         topology=[],
         host=hosts[0],
         hosts=hosts,
         events=sorted(events, key=lambda event: event.t_s)[:_MAX_EVENTS],
         training=merged([_shifted_training(node) for node in nodes], duration_s),
+        idle_lines=_idle_lines(holders, len(devices)),
         saving=first.recording.saving and _shifted_region(first.recording.saving, first.start_s),
     )
 
@@ -116,10 +119,26 @@ def _missing(nodes: Sequence[NodeProfile]) -> Iterator[tuple[str, Membership]]:
 
 def _context(nodes: Sequence[NodeProfile], holders: Sequence[NodeProfile]) -> Context:
     """The first node's, with the price of them all. The GPUs are assigned by now, so their request would mislead."""
-    prices = [node.recording.context.price_per_hour for node in {id(node): node for node in holders}.values()]
+    prices = [node.recording.context.price_per_hour for node in holders]
     price = None if not prices or None in prices else sum(filter(None, prices))
     context = nodes[0].recording.context
     return replace(context, price_per_hour=price, requested_gpus=None, node_index=None, artifact=None)
+
+
+def _idle_lines(holders: Sequence[NodeProfile], gpu_count: int) -> list[IdleLine]:
+    """Each line once, with the time and cost of all nodes, and the rest from the node where it lost the most."""
+    found: dict[tuple[str, int], list[tuple[IdleLine, NodeProfile]]] = {}
+    for node in holders:
+        for line in node.recording.idle_lines:
+            found.setdefault((line.file, line.line), []).append((line, node))
+    lines = []
+    for cases in found.values():
+        worst, node = max(cases, key=lambda case: case[0].idle_gpu_s)
+        gpu_s, costs = sum(line.idle_gpu_s for line, _ in cases), [line.idle_usd for line, _ in cases]
+        usd = None if None in costs else sum(filter(None, costs))
+        spans_s = _shifted(worst.spans_s, node.start_s)
+        lines.append(replace(worst, idle_gpu_s=gpu_s, idle_usd=usd, idle_s=gpu_s / gpu_count, spans_s=spans_s))
+    return sorted(lines, key=lambda line: -line.idle_gpu_s)[:_MAX_LINES]
 
 
 def _on_grid(subject: _M, node: NodeProfile, step_s: float) -> _M:
@@ -156,4 +175,8 @@ def _shifted_training(node: NodeProfile) -> Training:
 
 
 def _shifted_region(region: Region, by_s: float) -> Region:
-    return replace(region, spans_s=[[round(t_s + by_s, 3) for t_s in span] for span in region.spans_s])
+    return replace(region, spans_s=_shifted(region.spans_s, by_s))
+
+
+def _shifted(spans_s: Sequence[Sequence[float]], by_s: float) -> list[list[float]]:
+    return [[round(t_s + by_s, 3) for t_s in span] for span in spans_s]

@@ -21,7 +21,7 @@ from gpucal_flow.result import Profile, recording_of, with_advice_of
 from gpucal_flow.util.errors import GpucalError
 
 # Beyond this many profiles, each keeps fewer buckets, and only the series that the page and the rules use.
-_MAX_IN_FULL = 16
+MAX_IN_FULL = 16
 _IN_FULL = Detail(MAX_BUCKETS, tuple(STORED_METRICS))
 _IN_BRIEF = Detail(
     256,
@@ -39,8 +39,15 @@ def merge(profiles: Iterable[object]) -> Profile:
         raise GpucalError("merge takes a list of profiles, one for each node")
     if not (sources := list(profiles)):
         raise GpucalError("merge was given no profiles")
+    return job_of(sources)
+
+
+def job_of(sources: Sequence[object], is_over: bool = False) -> Profile:
+    """With `is_over`, nodes that still run do not make the job a running one: nothing will update it."""
     nodes = aligned(_nodes(sources))
     job = joined(nodes)
+    if is_over and job.state == "running":
+        job = replace(job, state="finished")
     if len(job.devices) > (limit := MAX_ENTRIES["devices"]):
         raise GpucalError(f"a profile holds at most {limit:,} GPUs, and this job has {len(job.devices):,}")
     job = with_waiting(job)
@@ -49,7 +56,7 @@ def merge(profiles: Iterable[object]) -> Profile:
 
 def _nodes(sources: Sequence[object]) -> list[NodeProfile]:
     """Opened one at a time, and in the job's order. A profile that is given twice counts once."""
-    detail = _IN_FULL if len(sources) <= _MAX_IN_FULL else _IN_BRIEF
+    detail = _IN_FULL if len(sources) <= MAX_IN_FULL else _IN_BRIEF
     nodes: list[NodeProfile] = []
     for source in sources:
         profile = source if isinstance(source, Profile) else load(source)

@@ -62,6 +62,9 @@ def _absent_nodes(job: Recording) -> Iterator[Finding]:
             evidence={"hosts": ",".join(missing)},
             topic="usage",
         )
+    if job.state != "running" and (running := by_state.get("running")):
+        message = f"The figures of {some_of(running)} end with the last update that was seen."
+        yield Finding("node-running", "unknown", f"{len(running):,} of {total} had not ended", message, topic="usage")
     if ended := [(name, ending) for state, ending in _ENDINGS.items() for name in by_state.get(state, ())]:
         yield Finding(
             "node-failed",
@@ -75,10 +78,11 @@ def _absent_nodes(job: Recording) -> Iterator[Finding]:
 
 def _grouped(own: Sequence[tuple[str, Finding]], host_count: int) -> Iterator[Finding]:
     """What many nodes found is said once, by its costliest case."""
-    groups: dict[tuple[str, str], dict[tuple[str, str | None], Finding]] = {}
+    groups: dict[tuple[object, ...], dict[tuple[str, str | None], Finding]] = {}
     for name, finding in own:
-        groups.setdefault((finding.id, finding.status), {}).setdefault((name, finding.subject), finding)
-    for (_, status), group in groups.items():
+        kind = (finding.status, finding.id, finding.evidence.get("file"), finding.evidence.get("line"))
+        groups.setdefault(kind, {}).setdefault((name, finding.subject), finding)
+    for (status, *_), group in groups.items():
         is_a_fault = status in ("warn", "fail")
         if is_a_fault and len(group) <= _MAX_LISTED and all(f.topic == "health" and f.subject for f in group.values()):
             yield from (_on(finding, [name]) for (name, _), finding in group.items())

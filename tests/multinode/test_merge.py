@@ -5,6 +5,7 @@ import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.model.criteria import Criteria
+from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recording import Context
 from gpucal_flow.result import judge, recording_of
 from tests.support import jobs
@@ -122,6 +123,16 @@ def test_what_every_node_found_is_said_once():
     parts = [node(i, timetable=lambda gpu, t_s: H100.idle if gpu else H100.work) for i in range(3)]
     (unused,) = [finding for finding in gc.merge(parts).findings if finding.id == "gpu-unused"]
     assert unused.lost_gpu_s == 3 * 120
+
+
+def test_a_line_that_idled_several_nodes_is_listed_once_with_their_sum():
+    def line(number, idle_gpu_s):
+        return IdleLine("train.py", number, "main", "load()", idle_gpu_s, idle_usd=idle_gpu_s / 10, spans_s=[[0, 5]])
+
+    first = node(0, idle_lines=[line(9, 30), line(4, 20)])
+    lines = gc.merge([first, node(1, idle_lines=[line(4, 25)], late_s=10, seconds=110)]).to_dict()["idle_lines"]
+    assert [(one["line"], one["idle_gpu_s"], one["idle_usd"]) for one in lines] == [(4, 45, 4.5), (9, 30, 3)]
+    assert lines[0]["spans_s"] == [[10, 15]]
 
 
 def test_the_request_is_one_nodes_and_suits_the_peak_of_each():
