@@ -118,7 +118,7 @@ def _headline(fleet: Fleet) -> str:
         return "The join cannot see its nodes' results, so it cannot tell which are fit."
     if not hosts:
         return "No node has reported."
-    silent = f"{counted(unplaced, 'task')} gave no result, and no host's name." if unplaced else ""
+    silent = f"{counted(unplaced, 'task')} gave no result." if unplaced else ""
     if out:
         return f"Leave out {out:,} of {counted(len(hosts), 'node')}. {silent}".rstrip()
     everyone = "The one node" if len(hosts) == 1 else f"All {len(hosts):,} nodes"
@@ -128,14 +128,16 @@ def _headline(fleet: Fleet) -> str:
 
 
 def _tiles(fleet: Fleet) -> list[Tile]:
-    statuses = Counter(node.status for node in fleet.nodes)
-    silent = sum(finding.id == "never-reported" for finding in fleet.findings)
+    statuses = Counter(node.status for node in fleet.nodes if node.is_host_known)
+    unplaced = {node.name for node in fleet.nodes if not node.is_host_known}
+    silent = sum(finding.id == "never-reported" and finding.subject not in unplaced for finding in fleet.findings)
     warned = f"{statuses['warn']:,} with warnings" if statuses["warn"] else ""
     return [
         Tile("Passed", f"{statuses['pass'] + statuses['warn']:,}", warned),
         Tile("Failed", f"{statuses['fail']:,}", f"{silent:,} never reported" if silent else ""),
         Tile("Unknown", f"{statuses['unknown']:,}", "left out too" if statuses["unknown"] else ""),
         Tile("GPUs", f"{sum(node.gpus or 0 for node in fleet.nodes if node.passes):,}", "on the nodes that passed"),
+        *([Tile("Tasks without a result", f"{len(unplaced):,}", "on hosts unknown")] if unplaced else []),
     ]
 
 

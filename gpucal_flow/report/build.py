@@ -9,9 +9,11 @@ from gpucal_flow.model.findings import Finding, Status, has_failed, status_of
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.totals import Analysis, Totals
-from gpucal_flow.report import charts, sections, tiles, training
+from gpucal_flow.report import charts, nodes, sections, tiles, training
+from gpucal_flow.report.idle_lines import idle_rows
 from gpucal_flow.report.next_time import next_time
 from gpucal_flow.report.notes import notes_of
+from gpucal_flow.report.stacks import stack_rows
 from gpucal_flow.report.view import Note, Report, Tile, headlined
 from gpucal_flow.util import wording
 from gpucal_flow.util.errors import shown_error
@@ -25,10 +27,12 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
     status, headline, notes = _answer(recording, findings, totals, notes_of(recording, findings, totals))
     is_too_early = totals.too_short and recording.state == "running"
     key_figures = tiles.choose(recording, totals)
-    lead_charts, other_charts = charts.choose(recording)
+    outliers = nodes.outliers_of(recording, findings)
+    lead_charts, other_charts = charts.choose(recording, outliers)
     tables = [
         sections.burn_table(recording),
-        sections.gpu_table(recording, totals),
+        nodes.table(recording, findings, totals, outliers or ()),
+        sections.gpu_table(recording, totals, outliers),
         *training.tables(recording, totals),
     ]
     return Report(
@@ -44,11 +48,14 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
         charts=other_charts,
         marks=charts.marks(recording),
         tables=[table for table in tables if table.rows],
-        folded=sections.folded(recording, findings, totals),
+        folded=sections.folded(recording, findings, totals, outliers),
         phases=training.phase_shares(recording),
         bands=[*training.bands(recording), *charts.bands(totals)],
         next_time=next_time(analysis.recommendation) if analysis.recommendation and not is_too_early else None,
         error=shown_error(recording.error),
+        idle_lines=idle_rows(recording),
+        stacks=stack_rows(recording, findings),
+        outliers=outliers,
     )
 
 
@@ -76,15 +83,17 @@ def _facts(recording: Recording) -> list[str]:
     word = "try" if recording.context.orchestrator == "airflow" else "attempt"
     return [
         *([] if attempt is None else [f"{word} {attempt}"]),
-        *(f"{count} \N{MULTIPLICATION SIGN} {model}" for model, count in models.items()),
-        f"{states[recording.state]} {elapsed}",
+        *nodes.facts(recording),
+        *(f"{count:,} \N{MULTIPLICATION SIGN} {model}" for model, count in models.items()),
+        *([f"{states[recording.state]} {elapsed}"] if recording.duration_s or not recording.hang else []),
     ]
 
 
 def _headline(first: Note, totals: Totals) -> str:
     """The first note's title, with its price where that is worth saying."""
     if first.cost and totals.usd:
-        return f"{first.title}: {first.cost} of this step's {wording.dollars(totals.usd)}."
+        joint = ", which cost" if ": " in first.title else ":"
+        return f"{first.title}{joint} {first.cost} of this step's {wording.dollars(totals.usd)}."
     return f"{first.title}."
 
 

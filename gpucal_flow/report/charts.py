@@ -1,13 +1,14 @@
 """Which charts a recording gets, and which events are marked on them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpucal_flow.model.busy import WAITING
 from gpucal_flow.model.metrics import METRICS
 from gpucal_flow.model.recording import Event, Measured, Recording
 from gpucal_flow.model.totals import Totals
+from gpucal_flow.report.nodes import others_of, spread_of
 from gpucal_flow.report.view import Band, Chart, Limit, Mark
 
 _PER_GIB = 1 / 1024
@@ -40,9 +41,26 @@ ESSENTIAL = frozenset(
 )
 
 
-def choose(recording: Recording) -> tuple[list[Chart], list[Chart]]:
+def choose(recording: Recording, outliers: Sequence[int] | None = None) -> tuple[list[Chart], list[Chart]]:
     """The charts of the first screen, and the rest. One with nothing to draw is left out."""
-    return _drawable(_LEAD, recording), _drawable(_OTHERS, recording)
+    lead, rest = (
+        [one for chart in _drawable(charts, recording) for one in _for_nodes(chart, recording, outliers)]
+        for charts in (_LEAD, _OTHERS)
+    )
+    return lead, rest
+
+
+def _for_nodes(chart: Chart, recording: Recording, outliers: Sequence[int] | None) -> list[Chart]:
+    """Several hosts, and too many GPUs, are drawn as their spread."""
+    if chart.scope == "gpu" and outliers is not None:
+        return [replace(chart, spread=spread_of(others_of(recording, outliers), chart.metrics[0]))]
+    if chart.scope == "gpu" or len(recording.hosts) < 2:
+        return [chart]
+    titles = chart.names if len(chart.names) > 1 else [chart.title]
+    return [
+        replace(chart, title=title, metrics=[], names=[], spread=spread_of(recording.hosts, key))
+        for title, key in zip(titles, chart.metrics, strict=True)
+    ]
 
 
 def marks(recording: Recording) -> list[Mark]:

@@ -34,7 +34,7 @@ def draw_figure(recording: Recording, report: Report) -> Figure:
     seconds, unit = next((size, name) for from_s, size, name in _TIME_UNITS if recording.duration_s >= from_s)
     for position, chart in enumerate(charts):
         axes = figure.add_subplot(rows, 2, position + 1)
-        drawn = _draw_chart(axes, chart, recording, seconds)
+        drawn = _draw_chart(axes, chart, recording, report.outliers, seconds)
         for mark in report.marks:
             axes.axvline(mark.t_s / seconds, color="#b42318", linewidth=0.8, linestyle=":")
         if position == 0 or len(chart.names) > 1:
@@ -47,14 +47,17 @@ def draw_figure(recording: Recording, report: Report) -> Figure:
     return figure
 
 
-def _draw_chart(axes: Axes, chart: Chart, recording: Recording, seconds: int) -> dict[Line2D, str]:
+def _draw_chart(
+    axes: Axes, chart: Chart, recording: Recording, outliers: list[int] | None, seconds: int
+) -> dict[Line2D, str]:
     drawn = {}
     lines: list[tuple[str, Series | None]]
     if chart.scope == "gpu":
-        lines = [(device.label, device.series.get(chart.metrics[0])) for device in recording.devices]
+        devices = recording.devices if outliers is None else [recording.devices[index] for index in outliers]
+        lines = [(device.label, device.series.get(chart.metrics[0])) for device in devices]
     else:
         lines = [(name, recording.host.series[key]) for name, key in zip(chart.names, chart.metrics, strict=True)]
-    for index, (name, series) in enumerate(lines):
+    for index, (name, series) in enumerate([("Median and range", chart.spread), *lines], -1):  # the spread is grey
         if series is None:
             continue
         times = [min((i + 0.5) * series.step_s, recording.duration_s) / seconds for i in range(len(series.mean))]

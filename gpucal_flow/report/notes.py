@@ -33,7 +33,10 @@ def notes_of(recording: Recording, findings: Sequence[Finding], totals: Totals) 
             message = message if label in message else f"{label}: {message}"
         is_said = first.topic == "usage" and any(note.action == first.action for note in notes)
         status = "fail" if first.topic == "failure" else first.status  # older profiles store some as "info"
-        action, cost = None if is_said else first.action, _cost(first, totals)
+        action, cost = (
+            None if is_said else first.action,
+            _cost([first, *(other for other, _ in others)], findings, totals),
+        )
         also = sentences({sign.id: sign for _, theirs in (*others[::-1], (first, signs)) for sign in theirs}.values())
         notes.append(Note(status, title, message, action, first.blame, cost=cost, also=also))
     return notes
@@ -51,6 +54,11 @@ def _is_shown(finding: Finding, totals: Totals) -> bool:
     return finding.status not in ("pass", "skipped") and not finding.optional and not (is_a_tip and totals.too_short)
 
 
-def _cost(finding: Finding, totals: Totals) -> str | None:
-    lost_usd = totals.lost_usd.get(finding.id, 0)
+def _cost(own: Sequence[Finding], findings: Sequence[Finding], totals: Totals) -> str | None:
+    """The totals have a cost for each id, which several notes may share, as idle lines do."""
+    of_id = [finding for finding in ranked(findings) if finding.id == own[0].id] if own[0].id in totals.lost_usd else []
+    if not of_id or own[0].status != of_id[0].status:
+        return None
+    all_s = sum(finding.lost_gpu_s or 0 for finding in of_id if finding.status == own[0].status)
+    lost_usd = totals.lost_usd[own[0].id] * (sum(finding.lost_gpu_s or 0 for finding in own) / all_s if all_s else 1)
     return f"about {wording.dollars(lost_usd)}" if totals.usd and lost_usd >= _WORTH_SAYING_USD else None

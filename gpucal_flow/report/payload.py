@@ -25,12 +25,41 @@ XCOM = Detail(128, CHARTED)
 XCOM_BYTES = 63_000
 _SMALLER = (Detail(64, CHARTED), *(Detail(points, ESSENTIAL) for points in (128, 64, 32, 16)), Detail(1, ()))
 _FEW = 20
-_NEVER_DROPPED = ("uuid", "name", "index", "mig_index", "memory_total_mib", "energy_j", "summary", "series", "gaps")
+_MAX_WHOLE_DEVICES = 16
+_NEVER_DROPPED = (
+    "uuid",
+    "name",
+    "host",
+    "index",
+    "mig_index",
+    "memory_total_mib",
+    "energy_j",
+    "summary",
+    "series",
+    "gaps",
+)
 
 
 def payload(recording: Recording, findings: Sequence[Finding], analysis: Analysis, detail: Detail) -> Document:
     recording = replace(coarsened(recording, detail), error=shown_error(recording.error))
-    return {**encode(recording, findings, analysis), "report": to_plain(build_report(recording, findings, analysis))}
+    report = build_report(recording, findings, analysis)
+    if report.outliers is not None and len(recording.devices) > _MAX_WHOLE_DEVICES:
+        return {**_of_a_large_job(recording, findings, analysis, report.outliers), "report": to_plain(report)}
+    return {**encode(recording, findings, analysis), "report": to_plain(report)}
+
+
+def _of_a_large_job(
+    recording: Recording, findings: Sequence[Finding], analysis: Analysis, outliers: Sequence[int]
+) -> Document:
+    """Its charts hold the spread, so only the outliers keep their history. The others keep their main figures."""
+    devices = [d if i in outliers else replace(_essentials(d), series={}) for i, d in enumerate(recording.devices)]
+    hosts = [replace(_essentials(host), series={}) for host in recording.hosts]
+    document = encode(replace(recording, devices=devices, hosts=hosts, topology=[]), findings, analysis)
+    document["devices"] = [
+        device if index in outliers else {key: device[key] for key in (*_NEVER_DROPPED, "assigned")}
+        for index, device in enumerate(document["devices"])
+    ]
+    return document
 
 
 def xcom_payload(recording: Recording, findings: Sequence[Finding], analysis: Analysis) -> Document:
@@ -49,10 +78,13 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding], analysis: A
     # Dozens of MIG slices, or a storm of events: the verdict stays, and the particulars go.
     findings = ranked(findings)[: 2 * _FEW]
     lean = replace(recording, devices=[_essentials(d) for d in recording.devices], events=recording.events[:_FEW])
+    lean = replace(lean, hang=None, stacks=[replace(stack, frames=stack.frames[:8]) for stack in lean.stacks[:3]])
     lean = replace(lean, topology=[], training=lean.training and _without_particulars(lean.training))
     for detail in _SMALLER[-3:]:
         smallest = payload(lean, findings, analysis, detail)
-        smallest["report"] |= {key: whole["report"][key] for key in ("headline", "tiles")}
+        smallest["report"] |= {key: whole["report"][key] for key in ("headline", "tiles")} | {
+            "stacks": whole["report"]["stacks"][:3]
+        }
         yield smallest
     report = {**smallest["report"], "folded": []}
     devices = [{key: device[key] for key in _NEVER_DROPPED} for device in smallest["devices"]]
@@ -64,6 +96,7 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding], analysis: A
             **report,
             "facts": [*smallest["report"]["facts"], note],
             "gpu_labels": report["gpu_labels"][: len(devices)],
+            "outliers": report["outliers"] and [index for index in report["outliers"] if index < len(devices)],
             "tables": [{**table, "rows": table["rows"][: len(devices)]} for table in report["tables"]],
         }
 

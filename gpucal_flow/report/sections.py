@@ -1,6 +1,7 @@
 """The per-GPU table, and the details that are folded away under it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.metrics import METRICS
@@ -9,11 +10,12 @@ from gpucal_flow.model.series import Summary
 from gpucal_flow.model.totals import Totals
 from gpucal_flow.report import training
 from gpucal_flow.report.charts import distinct_events
+from gpucal_flow.report.nodes import others_of
 from gpucal_flow.report.view import Section, table_of
 from gpucal_flow.util import wording
 
 _DASH = "\N{EN DASH}"
-_MAX_EVENT_ROWS = 40
+_MAX_EVENT_ROWS, _MAX_JOB_ROWS = 40, 60
 LINK_NAMES = {
     "X": "Self",
     "NV#": "A bonded set of # NVLinks",
@@ -52,11 +54,21 @@ _GPU_COLUMNS: dict[str, Callable[[Device], str | None]] = {
 }
 
 
-def gpu_table(recording: Recording, totals: Totals) -> Section:
-    stored = zip(recording.devices, totals.device_busy_pct, strict=False)
-    busy = {device.uuid: f"{pct:.0f}%" for device, pct in stored if pct is not None}
-    columns = {"GPU": lambda device: device.label, "Busy": lambda device: busy.get(device.uuid), **_GPU_COLUMNS}
-    return table_of("GPUs", columns, recording.devices)
+def gpu_table(recording: Recording, totals: Totals, outliers: Sequence[int] | None = None) -> Section:
+    """Of a large job: its outliers, and for comparison the other GPU whose use is the median."""
+    busy = {d.uuid: pct for d, pct in zip(recording.devices, totals.device_busy_pct, strict=False) if pct is not None}
+    shown, labels = recording.devices, {}
+    if outliers is not None:
+        others = sorted(others_of(recording, outliers), key=lambda device: busy.get(device.uuid, 0))
+        typical = others[len(others) // 2]
+        shown = [*(recording.devices[index] for index in outliers), typical]
+        labels[typical.uuid] = f"{typical.label}, the median of {'the other' if outliers else 'all'} {len(others):,}"
+    columns = {
+        "GPU": lambda device: labels.get(device.uuid, device.label),
+        "Busy": lambda device: f"{busy[device.uuid]:.0f}%" if device.uuid in busy else None,
+        **_GPU_COLUMNS,
+    }
+    return table_of("GPUs", columns, shown)
 
 
 _BURN_COLUMNS = {
@@ -89,21 +101,35 @@ def burn_table(recording: Recording) -> Section:
     return Section("Burn-in", ["Burn-in", *_BURN_COLUMNS], rows)
 
 
-def folded(recording: Recording, findings: Sequence[Finding], totals: Totals) -> list[Section]:
+def folded(
+    recording: Recording, findings: Sequence[Finding], totals: Totals, outliers: Sequence[int] | None
+) -> list[Section]:
+    described = (
+        recording
+        if outliers is None
+        else replace(recording, devices=[recording.devices[i] for i in outliers], topology=[])
+    )
     passed = [[finding.title, finding.message] for finding in findings if finding.status == "pass"]
     unchecked = [[f.title, f.message] for f in findings if f.optional or f.status == "skipped"]
     unchecked += [["The totals or the recommendation could not be worked out", totals.gap]] if totals.gap else []
     sections = [
-        Section("Drivers and devices", rows=set_up_rows(recording)),
+        Section("Drivers and devices", rows=set_up_rows(described)),
         training.set_up_section(recording),
-        _interconnect(recording),
+        _interconnect(described),
         Section("Events", ["When", "Where", "What"], _events(recording)),
         Section("Checks that passed", rows=passed),
         Section("Not checked", rows=unchecked),
         Section("What could not be read", ["Reading", "Where", "Why"], unread_rows(recording)),
         Section("Load this profile", code=_loading_code(recording)),
     ]
-    return [section for section in sections if section.rows or section.code]
+    return [_cut_short(section) if recording.hosts else section for section in sections if section.rows or section.code]
+
+
+def _cut_short(section: Section) -> Section:
+    """Each node has its own checks and gaps."""
+    if (more := len(section.rows) - _MAX_JOB_ROWS) <= 0:
+        return section
+    return replace(section, rows=[*section.rows[:_MAX_JOB_ROWS], [f"and {more:,} more, in the profile"]])
 
 
 def unread_rows(recording: Recording) -> list[list[str]]:

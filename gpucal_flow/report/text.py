@@ -1,11 +1,14 @@
 """A Report as plain text, for a task's log and for the terminal."""
 
+from collections.abc import Iterable, Iterator
+
 from gpucal_flow.model.findings import Status
 from gpucal_flow.model.recording import Recording
-from gpucal_flow.report.view import Report, Section
+from gpucal_flow.report.view import Note, Report, Section
 from gpucal_flow.util.wording import duration, printable
 
 _NOTES_IN_A_LOG = 3
+_MAX_EVIDENCE_ROWS = 5
 
 
 def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> list[tuple[Status | None, str]]:
@@ -22,16 +25,32 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
         lines.append((report.status, f"[{report.status}] {report.headline}"))
     if report.error:
         lines.append((None, f"It ended with {report.error}"))
-    for note in report.notes[:notes]:
-        lines.append((note.status, f"[{note.status}] {note.title}. {note.message}".rstrip()))
-        lines += [(None, f"  also: {sign}") for sign in note.also]
-        if note.action:
-            lines.append((None, f"  -> {note.action}"))
+    lines += _note_lines(report.notes[:1])
+    lines += [(None, line) for line in _evidence_lines(report)]
+    lines += _note_lines(report.notes[1:notes])
     if notes is not None and (more := len(report.notes) - notes) > 0:
         lines.append((None, f"... and {more} more in the report."))
     if report.next_time:
         lines.append((None, f"Next time: {report.next_time.sentence}"))
     return [(status, printable(line)) for status, line in lines]
+
+
+def _note_lines(notes: Iterable[Note]) -> Iterator[tuple[Status | None, str]]:
+    for note in notes:
+        yield note.status, f"[{note.status}] {note.title}. {note.message}".rstrip()
+        yield from ((None, f"  also: {sign}") for sign in note.also)
+        if note.action:
+            yield None, f"  -> {note.action}"
+
+
+def _evidence_lines(report: Report) -> list[str]:
+    stacks = [[row.who + " (culprit)" * row.is_culprit, row.where] for row in report.stacks]
+    idle = [[row.place, row.time, row.cost or "", f"{row.text}  ({row.about})"] for row in report.idle_lines]
+    lines = []
+    for title, rows in (("Where it is stuck:", stacks), ("While the GPUs idled, your code was at:", idle)):
+        if rows:
+            lines += [title, *(f"  {line}" for line in table_lines(Section(title, rows=rows[:_MAX_EVIDENCE_ROWS])))]
+    return lines
 
 
 def table_lines(section: Section) -> list[str]:

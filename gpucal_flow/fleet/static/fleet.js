@@ -12,7 +12,7 @@ function showFleet({ report }) {
   fill(root, {}, [
     header(report),
     answer(report,
-      report.exclude && html("pre", { class: "exclude", title: "For srun --exclude", tabindex: 0 }, report.exclude),
+      report.exclude && [html("h3", {}, "The hosts, for srun --exclude"), html("pre", { class: "exclude", tabindex: 0 }, report.exclude)],
       tilesOf(report.tiles),
       report.troubles.slice(0, FINDINGS_SHOWN).map(findingOf),
       later.length > 0 && fold("notes", `${later.length} more`, later.map(findingOf))),

@@ -71,7 +71,7 @@ function redraw() {
     header(report, html("span", { class: `state ${page.drawnState}` }, STATE_WORDS.get(page.drawnState))),
     firstScreen(profile),
     (report.lead_charts.length > 0 || report.charts.length > 0) && toolbar(report),
-    charts(report.lead_charts, "lead", 190),
+    charts(report.lead_charts, "lead", 180),
     busy && plot("Utilisation, side by side", html("span", { class: "muted" }, "stronger is busier; blank is no reading"),
       heatStripHeight(busy, profile), (size) => drawHeatStrip(size, busy, profile)),
     charts(report.charts, "rest", 140),
@@ -112,7 +112,7 @@ function toolbar(report) {
   const legend = namedGpus(report).map(({ index, name, colour }) => (
     html("button", { "data-key": `line ${index}`, "aria-pressed": !timeline.hidden.has(index), title: "Show or hide", click: () => toggle(index) },
       html("span", { class: `swatch ${colour}` }), name)));
-  const spread = report.outliers && html("span", { class: "key" }, html("span", { class: "region s7" }), "all GPUs: median and range");
+  const spread = report.outliers && spreadKey(`${report.outliers.length ? "the other" : "all"} GPUs`);
   const regions = (report.bands ?? []).map(({ name }, index) => (
     html("span", { class: "key" }, html("span", { class: regionClass(index) }), name)));
   const zoom = (label, isOn, click) => html("button", { "data-key": label, "aria-disabled": !isOn, click }, label);
@@ -125,7 +125,12 @@ function toolbar(report) {
       zoom("Reset zoom", timeline.zoom, () => zoomTo(null))));
 }
 
+function spreadKey(whom) {
+  return html("span", { class: "key" }, html("span", { class: "region s7" }), `${whom}: median and range`);
+}
+
 function hostLegend(chart) {
+  if (chart.spread && chart.scope === "host") return spreadKey("all nodes");
   return chart.names.length > 1 && chart.names.map((name, index) => (
     html("span", { class: "key" }, html("span", { class: `swatch ${seriesClass(index)}` }), name)));
 }

@@ -1,0 +1,113 @@
+"""Idle lines, stacks and several nodes, as a Report and as text."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import gpucal_flow as gc
+from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.hang import Frame, Stack
+from gpucal_flow.report.payload import XCOM_BYTES
+from gpucal_flow.result import Profile, card_of, recording_of, report_of, xcom_of
+from tests.support import cards, simulation
+
+
+@pytest.fixture(scope="module")
+def large():
+    return cards.job(20, odd=[3, 7], lost=[5], seconds=80, interval_s=2)
+
+
+def test_a_line_has_its_time_cost_kind_call_and_place_in_the_run():
+    profile = cards.starved()
+    looped, first, *_ = report_of(profile).idle_lines
+    assert (first.place, first.time, first.cost) == ("flow.py:31", "24 s", "$4.00")
+    assert first.about == "network in pyarrow.parquet.read_table"
+    assert (first.when[:9], set(first.when[10:])) == ([1] * 9, {0})
+    assert (set(looped.when[:12]), set(looped.when[12:])) == ({0}, {round(42 / 90, 3)})
+    assert "flow.py:48  42 s   $7.00  tokens = tokenizer(batch, padding=True)" in str(profile)
+
+
+def test_findings_of_one_rule_each_show_their_own_cost():
+    recording = simulation.recording("input-bound", context=cards.CONTEXT)
+    found = [Finding("idle-line", "warn", f"Line {s}", topic="usage", lost_gpu_s=s) for s in (168, 96)]
+    report = report_of(Profile(recording, found))
+    assert (report.headline, report.notes[1].cost) == ("Line 168: about $7.00 of this step's $20.", "about $4.00")
+
+
+def test_the_culprit_comes_first_and_is_at_the_users_own_line():
+    profile = cards.everything()
+    stuck, waiting = report_of(profile).stacks
+    assert (stuck.who, stuck.is_culprit, waiting.is_culprit) == ("rank 9", True, False)
+    assert stuck.frames == ["train.py:86 in step", "train.py:61 in next_batch", "queue.py:171 in get"]
+    assert "rank 9 (culprit)  train.py:61 in next_batch, calling get (queue.py)" in str(profile)
+
+
+def test_deep_stacks_keep_the_users_frames_and_fit_an_xcom_value():
+    def deep(rank):
+        frames = [Frame(f"library/{'module/' * 8}{rank}.py", line, "call" * 8) for line in range(23)]
+        return Stack([rank], [*frames, Frame("train.py", 5, "main", True)], f"rank {rank}")
+
+    profile = simulation.profile("healthy-node", 20, stacks=[*map(deep, range(12)), Stack(label="unread")])
+    frames = report_of(profile).stacks[0].frames
+    assert (frames[:2], len(frames)) == (["train.py:5 in main", "..."], 11)
+    value = xcom_of(profile)
+    assert (len(json.dumps(value)) <= XCOM_BYTES, len(value["devices"])) == (True, 8)
+    assert value["report"]["stacks"][0]["where"].startswith("train.py:5 in main")
+
+
+def test_a_large_job_lists_only_the_nodes_and_gpus_that_stand_apart(large):
+    report = report_of(large)
+    nodes, gpus = report.tables
+    assert report.facts[:2] == ["20 nodes (1 missing)", "152 \N{MULTIPLICATION SIGN} H100 80GB HBM3"]
+    assert [row[:2] for row in nodes.rows] == [
+        ["node 5", "missing"],
+        ["gpu-03", "finished"],
+        ["gpu-07", "finished"],
+        ["17 more", ""],
+    ]
+    assert [row[0] for row in gpus.rows[:-1]] == ["gpu-03 GPU 0", "gpu-07 GPU 0"]
+    assert min(report.lead_charts[0].spread.min) == 99  # of the others
+
+
+def test_one_bad_node_does_not_hide_another(large):
+    def cooled(device):
+        is_odd = device.host == "gpu-01" or device.label == "gpu-09 GPU 2"
+        power = replace(device.summary["power_w"], mean=100 if device.host == "gpu-01" else 400)
+        return replace(device, summary={**device.summary, "power_w": power}) if is_odd else device
+
+    report = report_of(Profile(replace(recording_of(large), devices=list(map(cooled, large.devices))), []))
+    hosts = [report.gpu_labels[index].split()[0] for index in report.outliers]
+    assert (len(hosts), set(hosts)) == (6, {"gpu-01", "gpu-03", "gpu-07", "gpu-09"})
+
+
+def test_a_large_jobs_card_keeps_the_outliers_history_and_opens_with_the_same_totals(large):
+    card = card_of(large)
+    assert [index for index, device in enumerate(card["devices"]) if device["series"]] == card["report"]["outliers"]
+    assert len(json.dumps(card)) < 152 / 1024 * 3e6
+    opened = gc.load(card)
+    assert (opened.totals, opened.status, len(opened.devices)) == (large.totals, large.status, 152)
+    assert [len(axes.lines) for axes in large.plot().axes[:1]] == [3]
+
+
+@pytest.mark.browser
+def test_a_large_job_is_drawn_as_a_band_and_its_outliers(large, page):
+    page.set_content(large.to_html())
+    chart = page.locator(".lead figure").first
+    assert (chart.locator(".line").count(), chart.locator(".band.spread").count()) == (3, 1)
+    assert page.locator(".legend button").all_inner_texts() == ["gpu-03 GPU 0", "gpu-07 GPU 0"]
+    chart.locator(".plot").hover()
+    assert (page.locator(".tip tr").count(), page.errors) == (3, [])
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("make", [cards.starved, cards.everything])
+def test_the_first_screen_gives_one_verdict_its_cost_its_fix_and_its_evidence(make, page):
+    page.set_content(make().to_html())
+    assert "about $" in page.locator("h2").inner_text()
+    assert page.locator(".action:visible").count() == 1
+    tops = [page.locator(part).first.bounding_box()["y"] for part in ("h2", ".action", ".tiles", ".idle-lines")]
+    assert tops == sorted(tops)
+    assert page.locator(".idle-lines li").first.inner_text().split("\n")[-2:] == ["42 s", "$7.00"]
+    boxes = [one.bounding_box() for one in page.locator(".answer, .lead figure").all()]
+    assert (len(boxes), max(box["y"] + box["height"] for box in boxes) <= 800, page.errors) == (3, True, [])
