@@ -6,14 +6,14 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpucal_flow.diagnosis import rules as diagnosis
 from gpucal_flow.diagnosis.failure import post_mortem
+from gpucal_flow.diagnosis.rules import diagnose
 from gpucal_flow.diagnosis.rules.collectives import with_waiting
 from gpucal_flow.diagnosis.rules.conflicts import without_conflicts
 from gpucal_flow.diagnosis.rules.too_short import too_short
 from gpucal_flow.diagnosis.rules.totals import totals_of
 from gpucal_flow.diagnosis.rules.waste import max_lost_gpu_s
-from gpucal_flow.health import rules as health
+from gpucal_flow.health.rules import RUN_RULES, health_findings
 from gpucal_flow.model import codec, pickles, sharing
 from gpucal_flow.model.findings import Finding, Status, apply_rules, capped, has_failed, ranked, status_of
 from gpucal_flow.model.plain import to_plain
@@ -135,7 +135,7 @@ class Profile:
 def judge(recording: Recording, earlier: Sequence[Finding] = ()) -> Profile:
     """Apply the rules of a run. `earlier` findings, such as a gate's, stay unless the run has more to say."""
     recording = with_waiting(recording)
-    own = [*health.health_findings(health.RUN_RULES, recording), *diagnosis.diagnose(recording)]
+    own = [*health_findings(RUN_RULES, recording), *diagnose(recording)]
     own = capped([*own, *apply_rules([too_short], recording)], max_lost_gpu_s(recording))
     judged = {finding.id for finding in own}
     faulted = {(finding.id, finding.subject) for finding in own if finding.status in ("warn", "fail")}

@@ -10,7 +10,7 @@ import click
 
 from gpucal_flow.cli import output
 from gpucal_flow.monitor.settings import resolve_settings
-from gpucal_flow.sizing.estimate import calibrate as calibrating
+from gpucal_flow.sizing.estimate.calibrate import Trial, run_trial
 from gpucal_flow.sizing.estimate.calibration import Calibration
 from gpucal_flow.storage.files import write_json
 from gpucal_flow.util.arguments import as_count, as_number
@@ -49,13 +49,13 @@ def calibrate(
     options |= defaults
     timeout_s = as_number("timeout", options["timeout"], 0.1, 7 * 86_400)
     projected_steps = None if total_steps is None else as_count("--total-steps", total_steps, 10**12, lowest=1)
-    trial = calibrating.Trial(int(str(options["steps"])), timeout_s, projected_steps)
+    trial = Trial(int(str(options["steps"])), timeout_s, projected_steps)
     settings = resolve_settings(options["interval"], price_per_hour=price_per_hour)
     output.require_writable("--out", out)
 
     stdout = sys.stderr.fileno() if as_json else None  # with --json, standard output is ours alone
     with _signals_noted() as signals:
-        result, profile = calibrating.calibrate(command, trial, settings, lambda: bool(signals), stdout)
+        result, profile = run_trial(command, trial, settings, lambda: bool(signals), stdout)
     try:
         if out:
             with output.writing(out):

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from gpucal_flow.health import rules as health
+from gpucal_flow.health.rules import RUN_RULES, health_findings
 from gpucal_flow.model.recorder import Detail
 from gpucal_flow.monitor.settings import resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
@@ -35,7 +35,7 @@ def examine() -> Examination:
         monitor.stop()
     recording = replace(monitor.snapshot(Detail(metrics=())), state="finished", software=software_stack())
     return Examination(
-        Profile(recording, health.health_findings(health.RUN_RULES, recording)),
+        Profile(recording, health_findings(RUN_RULES, recording)),
         round(waited_s, 3) if any(device.summary for device in recording.devices) else None,
         recording.driver.call_s,
         {name: installed_version(name) for name in _PACKAGES},

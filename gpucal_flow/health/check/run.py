@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpucal_flow.health import rules as health
 from gpucal_flow.health.probes.process import ProbePlan
 from gpucal_flow.health.probes.watchdog import Watchdog
 from gpucal_flow.health.probes.worker_group import WorkerGroup
+from gpucal_flow.health.rules import CHECK_RULES, health_findings, is_unsettled, needs_more_time
 from gpucal_flow.health.rules.collectives import fit_for_all_reduce
 from gpucal_flow.health.rules.cooling import burn_figures
 from gpucal_flow.health.rules.occupancy import reason_not_to_burn
@@ -67,7 +67,7 @@ class Check:
 
     def profile(self, detail: Detail = FULL) -> Profile:
         recording = self._recording(detail)
-        return Profile(recording, health.health_findings(health.CHECK_RULES, recording))
+        return Profile(recording, health_findings(CHECK_RULES, recording))
 
     def _observe(self) -> None:
         """Sample the idle GPUs. A fault must last to count: the last job may still be giving its memory back."""
@@ -78,10 +78,10 @@ class Check:
         while True:
             verdict = self._passive_verdict()
             recording, now_s = recording_of(verdict), time.monotonic()
-            unsettled = health.is_unsettled(recording)
+            unsettled = is_unsettled(recording)
             # A sick node is the likeliest to answer slowly, so it gets its polls however long they take.
             needs_polls = unsettled and self._monitor.polls() <= POLLS_IN_A_STREAK and now_s < slow_deadline_s
-            needs_polls |= health.needs_more_time(recording) and now_s < deadline_s + self._criteria.sustained_s
+            needs_polls |= needs_more_time(recording) and now_s < deadline_s + self._criteria.sustained_s
             if (verdict.status == "pass" and not unsettled) or (now_s > deadline_s and not needs_polls):
                 break
             time.sleep(_INTERVAL_S)
@@ -90,7 +90,7 @@ class Check:
 
     def _passive_verdict(self) -> Profile:
         recording = replace(self._recording(_STATISTICS), criteria=replace(self._criteria, level="passive"))
-        return Profile(recording, health.health_findings(health.CHECK_RULES, recording))
+        return Profile(recording, health_findings(CHECK_RULES, recording))
 
     def _probe(self, say: Callable[[str], None] | None) -> None:
         criteria = self._criteria

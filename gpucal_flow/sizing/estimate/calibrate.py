@@ -37,7 +37,7 @@ class _Ending:
     failure: Failure | None = None
 
 
-def calibrate(
+def run_trial(
     command: Sequence[str], trial: Trial, settings: Settings, is_cancelled: Callable[[], bool], stdout: int | None
 ) -> tuple[Calibration, Profile]:
     if settings.disabled:
