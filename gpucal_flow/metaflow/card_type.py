@@ -1,12 +1,25 @@
-"""Our card types. The build copies this file to where Metaflow looks for extensions.
+"""Our card types, and the short name for `--with`. The build copies this file to where Metaflow looks for extensions.
 
 Every flow on the machine imports that copy, and ships it to tasks that may not have gpucal, so it
-imports gpucal only when it draws. It draws only when the decorator could not write the card itself.
+imports gpucal only when asked. It draws only when the decorator could not write the card itself.
 """
 
 from typing import Any
 
 from metaflow.plugins.cards.card_modules.card import MetaflowCard
+from metaflow.user_decorators.user_step_decorator import StepMutator
+
+
+class GpuProfileByName(StepMutator):
+    """Makes `--with gpu_profile` work in a flow that does not import gpucal. Defining a mutator registers its name."""
+
+    _decorator_name = "gpu_profile"
+
+    @classmethod
+    def parse_decorator_spec(cls, spec: str) -> Any:
+        from gpucal_flow.metaflow.decorators import gpu_profile
+
+        return gpu_profile.parse_decorator_spec(spec)
 
 
 class GpucalCard(MetaflowCard):

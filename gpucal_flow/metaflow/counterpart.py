@@ -45,12 +45,12 @@ def counterpart(pathspec: str, splits: Sequence[ForeachSplit], iteration: list[i
 def _last_successful(run: Any) -> Any:
     with contextlib.suppress(MetaflowNotFound):
         for other in itertools.islice(metaflow.Flow(run.path_components[0]), MAX_RUNS_SEARCHED):
-            if other.id != run.id and _branch(other) == _branch(run) and other.successful:
+            if other.id != run.id and branch_of(other) == branch_of(run) and other.successful:
                 return other
     raise GpucalError("this flow has no earlier successful run")
 
 
-def _branch(run: Any) -> set[str]:
+def branch_of(run: Any) -> set[str]:
     """@project's branches of one flow share its name."""
     return {tag for tag in run.system_tags if tag.startswith(("project:", "project_branch:"))}
 

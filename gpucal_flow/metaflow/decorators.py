@@ -40,6 +40,8 @@ class gpu_profile(DecoratorSignature, StepMutator):
     :param check: first check the GPUs at the level `"passive"`, `"smoke"` or `"burn"`, and fail the step if they fail
     :param check_options: the thresholds that `check()` takes, with `skip` and `config`
     :param baseline: `"last"` compares this task with the same step of the flow's last successful run
+    :param autosize: ask for the CPUs and memory that earlier runs needed, and never for more than is written
+    :param retry_by_cause: do not run the step again after a failure that is sure to repeat
     :param include_artifacts: store `gpu_profile_num_gpus` and `gpu_profile_data`
     :param artifact_prefix: the start of those two names
     :param max_memory_mb: accepted from flows written for the Outerbounds profiler; it has no effect
@@ -61,13 +63,14 @@ class gpu_profile(DecoratorSignature, StepMutator):
 
     def mutate(self, mutable_step: Any) -> None:
         _attach("@gpu_profile", mutable_step, *self.get_args_kwargs())
+        internals.forward_to_deployed_tasks(self, mutable_step)
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
         return _files_to_ship(self.get_args_kwargs()[1])
 
 
 class gpu_profile_all(DecoratorSignature, FlowMutator):
-    """Put `@gpu_profile`, with these arguments, on each step of a flow that asks for a GPU and has none of its own."""
+    """Put `@gpu_profile`, with these arguments, on each step that asks for a GPU or a MIG slice, and has none."""
 
     def _construct(self, *args: Any, **kwargs: Any) -> None:
         if args and hasattr(args[0], "__code__"):
@@ -83,7 +86,8 @@ class gpu_profile_all(DecoratorSignature, FlowMutator):
 
     def mutate(self, mutable_flow: Any) -> None:
         for _, step in mutable_flow.steps:
-            if _requested(step)["requested_gpus"] and _arguments_of(gpu_profile, step) is None:
+            asks = resources.asks_for_a_gpu([kwargs for _, _, _, kwargs in step.decorator_specs])
+            if asks and _arguments_of(gpu_profile, step) is None:
                 _attach("@gpu_profile_all", step, (), self._arguments)
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
@@ -98,6 +102,15 @@ def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str,
     if not hasattr(StepMutator, "add_to_package"):
         internals.mend_an_early_release(step, lambda: _files_to_ship(kwargs))
     watch = {**_plain(kwargs), "requested": _requested(step)}
+    if options.autosize:  # other steps do not pay for these imports
+        from gpucal_flow.metaflow.autosize import Autosizer, GpuResize
+
+        Autosizer().add_to(step)
+        watch["resize"] = _arguments_of(GpuResize, step) or {"outcome": "not-applied"}
+    if options.retry_by_cause:
+        from gpucal_flow.metaflow.retries import RetryGate
+
+        RetryGate().add_to(step, first=True)
     step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)
     for _, other in step.flow.steps if options.artifacts else ():
         if internals.may_be_a_join(other):

@@ -115,6 +115,9 @@ def _result(branch: Any, source: str, names: Sequence[str]) -> NodeResult:
             value = _if_the_branchs_own(value[outerbounds.OUR_KEY])
         if value is not None:
             return result_of(value, source)
+    if internals.ended_well(branch):
+        reason = f"Its task ended well, but passed on no check of its own as {' or '.join(names)}."
+        return NodeResult(host=source, source=source, unseen_reason=reason)
     return absent(source, f"Its task left no {names[0]} artifact.")
 
 

@@ -40,6 +40,8 @@ class DecoratorSignature:
         check: str | bool | None = None,
         check_options: Mapping[str, Any] | None = None,
         baseline: str | None = None,
+        autosize: bool = False,
+        retry_by_cause: bool = False,
         include_artifacts: bool = True,
         artifact_prefix: str = DEFAULT_PREFIX,
         max_memory_mb: int = 100,
@@ -58,6 +60,8 @@ class Options:
     check: dict[str, Any] | None
     """The gate's level and options; None if there is no gate."""
     baseline: bool
+    autosize: bool
+    retry_by_cause: bool
 
 
 def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
@@ -76,7 +80,8 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
         raise GpucalError(f'baseline must be "last" or None, not {kwargs["baseline"]!r}')
     settings = resolve_settings(**{name: kwargs.get(name) for name in ("samples_path", *RUN_OPTIONS)})
     artifacts = (f"{prefix}num_gpus", f"{prefix}data") if wanted else None
-    return Options(settings, artifacts, _check(kwargs), baseline == "last")
+    autosize, retry_by_cause = (as_flag(name, kwargs.get(name) or False) for name in ("autosize", "retry_by_cause"))
+    return Options(settings, artifacts, _check(kwargs), baseline == "last", autosize, retry_by_cause)
 
 
 def importable_name(function: Callable[..., Any]) -> str:

@@ -2,10 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpucal_flow.model.recording import Request
+from gpucal_flow.sizing.advice.terms import POD_GPU
 
 DECORATORS = ("resources", "kubernetes", "batch")
 _AMOUNTS = ("gpu", "cpu", "memory", "disk", "shared_memory")
@@ -30,6 +31,13 @@ def requested(decorators: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         "requested_memory_mib": _largest(decorators, "memory"),
         "image": next((image for image in images if isinstance(image, str)), None),
     }
+
+
+def asks_for_a_gpu(decorators: Sequence[Mapping[str, Any]]) -> bool:
+    """By `gpu=`, or by name among @kubernetes' `extended_resources`, as for a MIG slice."""
+    extended = [given for one in decorators if isinstance(given := one.get("extended_resources"), Mapping)]
+    names = {name for given in extended for name in given if POD_GPU.search(str(name))}
+    return bool(_largest(decorators, "gpu")) or any(_largest(extended, name) for name in names)
 
 
 def request(decorator: str, given: Mapping[str, Any], *, in_source: bool) -> Request:

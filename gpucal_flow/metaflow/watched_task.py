@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from metaflow import Task, current
 
@@ -18,31 +18,41 @@ from gpucal_flow.health.check.criteria import resolve_criteria
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.options import Options
 from gpucal_flow.metaflow.task_context import task_context
+from gpucal_flow.model import codec
 from gpucal_flow.report.sections import LINK_NAMES
 from gpucal_flow.report.text import log_text
 from gpucal_flow.result import Profile, card_text_of, recording_of, report_of, restored
 from gpucal_flow.session import Session, failure_of
 from gpucal_flow.sinks.sink import FunctionSink
+from gpucal_flow.sizing.advice.resize import Resize, announcement, resized
 from gpucal_flow.storage import outerbounds
-from gpucal_flow.storage.metaflow_tasks import CARD_TYPE, latest_card
+from gpucal_flow.storage.metaflow_tasks import BRIEF_FIELD, CARD_TYPE, latest_card
 from gpucal_flow.workload.job import leave_parents_watch
+
+if TYPE_CHECKING:
+    from gpucal_flow.metaflow.retries import Retry
 
 
 class WatchedTask:
-    def __init__(self, flow: Any, options: Options, requested: dict[str, Any]) -> None:
+    def __init__(self, flow: Any, options: Options, requested: dict[str, Any], resize: dict[str, Any] | None) -> None:
         self._flow = flow
         self._names = options.artifacts
         self._is_fallback = internals.is_catch_fallback(flow)
         self._baseline = None
+        self.pointless_retry = _pointless_retry() if options.retry_by_cause and not self._is_fallback else None
         if options.baseline and not options.settings.disabled:  # other tasks do not pay for the import
             from gpucal_flow.metaflow.baseline import Baseline
 
             self._baseline = Baseline()
         context = task_context(flow, requested, options.artifacts and options.artifacts[1])
+        if resize and not (self._is_fallback or self.pointless_retry):
+            context = resized(context, Resize(**resize))
+            _say(announcement(context))
         min_gpus = context.requested_gpus or 1
         criteria = None if options.check is None else resolve_criteria(options.check, default_min_gpus=min_gpus)
         sinks = [
             FunctionSink("the profile's artifacts", lambda profile: self._save(self._artifacts(profile)), "inline"),
+            FunctionSink("the profile's figures", lambda profile: _register_figures(flow, profile), "inline"),
             FunctionSink("the card", _card_writer(flow), is_live=True),
             FunctionSink("the GPU summary", lambda profile: _say(log_text(report_of(profile))), "inline"),
         ]
@@ -54,7 +64,7 @@ class WatchedTask:
 
     def begin(self) -> str | None:
         """Returns why the body must not run, if it must not."""
-        if self._is_fallback:
+        if self._is_fallback or self.pointless_retry:
             return None
         is_hooked = internals.wrap_saving_of_artifacts(self._flow, self._saving)
         atexit.register(self._finish)  # finishes at least the card, if all else is skipped
@@ -115,6 +125,8 @@ class WatchedTask:
         def final() -> Profile | None:
             if self._is_fallback:
                 return self._killed_attempt()
+            if self.pointless_retry:
+                return self.pointless_retry.profile
             return self._baseline.added_to(self._session.profile()) if self._baseline else self._session.profile()
 
         self._session.finish(failure_of(self._error), final)
@@ -137,6 +149,17 @@ class WatchedTask:
             setattr(self._flow, name, value)
 
 
+def _pointless_retry() -> "Retry | None":
+    """This attempt, if the one before it failed in a way that would repeat."""
+    if not current.retry_count:
+        return None
+    from gpucal_flow.metaflow.retries import Retry
+
+    retry = Retry(current.pathspec, current.retry_count)
+    _say(str(retry))
+    return retry if retry.is_pointless else None
+
+
 def _say(text: str) -> None:
     print(text, flush=True)
 
@@ -145,6 +168,12 @@ def _was_started_by_control_task() -> bool:
     """Run locally, the first node of a @parallel step starts the others as its children."""
     is_local = os.environ.get("METAFLOW_RUNTIME_ENVIRONMENT", "local") == "local"
     return bool(is_local and current.get("is_parallel") and current.parallel.node_index)
+
+
+def _register_figures(flow: Any, profile: Profile) -> None:
+    """As task metadata, which a history reads without fetching any artifact."""
+    field = BRIEF_FIELD.format(current.retry_count)
+    internals.register_metadata(flow, field, codec.brief(profile.to_dict()), "gpucal-profile")
 
 
 def _card_writer(flow: Any) -> Callable[[Profile], None]:

@@ -25,13 +25,15 @@ class GpuWatch(UserStepDecorator):
         """Metaflow insists on this; `pre_step` reads the arguments."""
 
     def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> Callable[..., None] | None:
-        """Returns what to run in place of the body, if the gate stays shut."""
+        """Returns what to run in place of the body, if the gate stays shut or a retry is pointless."""
         _, kwargs = self.get_args_kwargs()
-        requested = kwargs.pop("requested", {})
+        requested, resize = kwargs.pop("requested", {}), kwargs.pop("resize", None)
         options, reason = parse_options((), kwargs), None
         try:
-            self._task = WatchedTask(flow, options, requested)
+            self._task = WatchedTask(flow, options, requested, resize)
             reason = self._task.begin()
+            if retry := self._task.pointless_retry:
+                return retry.fail_again
         except Exception as error:
             if options.check is not None:  # a check that could not run has not passed
                 raise

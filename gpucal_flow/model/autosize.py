@@ -8,7 +8,7 @@ class Autosize:
     """The request in force is the Context's `requested_cpus` and `requested_memory_mib`."""
 
     outcome: str
-    """"resized", or why the written request stands: a key of `OUTCOMES`."""
+    """"resized", or why the written request stands: a key of `OUTCOMES` in sizing/advice/resize.py."""
     written_cpus: float | None = None
     written_memory_mib: float | None = None
     runs: int = 0

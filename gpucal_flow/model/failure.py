@@ -2,6 +2,21 @@
 
 from dataclasses import dataclass, field
 
+# In the finding's message, what comes after this names the line, and is cut off with `RootError.frame`.
+LINE_LEAD = " The line was "
+
+
+@dataclass(frozen=True)
+class FailedLine:
+    """The innermost frame of the user's own code in a traceback."""
+
+    file: str
+    """The file's name alone: its folder may name a person."""
+    line: int
+    function: str
+    text: str | None = None
+    """With its string literals blanked."""
+
 
 @dataclass(frozen=True)
 class RootError:
@@ -13,7 +28,11 @@ class RootError:
     """The id of the known message that it matches. None is an exception that matches none."""
     rank: int | None = None
     figures_mib: dict[str, float] = field(default_factory=dict)
-    """From PyTorch's out-of-memory message: `requested`, `free`, `allocated` and `unallocated`."""
+    """From PyTorch's out-of-memory message: `requested`, `free`, `total`, `allocated`, `unallocated` and
+    `other_processes`."""
+    phase: str | None = None
+    """What the traceback shows that it was doing, such as "backward". Like `frame`, only if a GPU ran out of memory."""
+    frame: FailedLine | None = None
 
 
 @dataclass(frozen=True)

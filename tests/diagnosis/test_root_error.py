@@ -48,6 +48,10 @@ DIST, TF = "torch.distributed.DistBackendError", "tensorflow.python.framework.er
 # The exception's class, its message, the cause, and words of the advice.
 MESSAGES = [
     ("torch.OutOfMemoryError", OOM, GPU_OOM, "batch size"),
+    ("RuntimeError", "The pod was OOMKilled", HOST_OOM, "Ask for more"),
+    ("RuntimeError", "The pod was evicted: The node was low on resource: memory.", "evicted", "A retry can help"),
+    ("RuntimeError", "The pod was deleted", "evicted", "A retry can help"),
+    ("RuntimeError", "The pod exceeded its activeDeadlineSeconds", "timeout", "time limit"),
     ("RuntimeError", "HIP out of memory. Tried to allocate 2.00 GiB", GPU_OOM, "batch size"),
     (
         DIST,

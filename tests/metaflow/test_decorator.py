@@ -104,7 +104,7 @@ def test_arguments_rename_or_drop_the_artifacts_and_load_still_finds_the_profile
 
 def test_with_attaches_it_from_the_command_line_once(driver, tmp_path):
     flow = Flow(tmp_path, one_step("@gpu_profile(interval=0.2)", "pass"))
-    flow.run("run", "--with", "gpucal_flow.gpu_profile:interval=2,include_artifacts=False")
+    flow.run("run", "--with", "gpu_profile:interval=2,include_artifacts=False")
     found = flow.ask("{s.id: [len(get_cards(s.task)), gc.load(s.task).to_dict()['interval_s']] for s in run}")
     assert found == {"start": [1, 0.2], "end": [1, 2]}
 

@@ -100,6 +100,32 @@ def test_parallel_gates_roll_up_and_the_card_is_drawn_even_if_metaflows_private_
     assert parse_text(card)["report"]["headline"].startswith("All 2 nodes passed")
 
 
+def test_a_join_that_looks_under_the_wrong_name_says_that_it_cannot_see_the_results(tmp_path):
+    source = """
+    from gpucal_flow import gpu_fleet
+    class F(FlowSpec):
+        @step
+        def start(self):
+            self.hosts = ["gpu01"]
+            self.next(self.screen, foreach="hosts")
+        @step
+        def screen(self):
+            self.result = {"format": "gpucal.profile"}
+            self.next(self.join)
+        @gpu_fleet
+        @step
+        def join(self, inputs):
+            print([(finding["id"], finding["status"]) for finding in self.gpu_fleet["findings"]])
+            self.next(self.end)
+        @step
+        def end(self): pass
+    """
+    output = Flow(tmp_path, source).run()
+    assert "The join cannot see its nodes' results" in output
+    assert "[('result-not-visible', 'unknown')]" in output
+    assert "Never reported" not in output
+
+
 @pytest.mark.parametrize(
     ("decorators", "message"),
     [

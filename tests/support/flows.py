@@ -128,3 +128,16 @@ def one_step(decorators, body, before=""):
         "    def end(self): pass",
     ]
     return "\n".join(lines)
+
+
+# Stands in for Kubernetes: the process that would submit a pod runs the task itself, and notes the pod's request.
+AS_A_POD = """
+if "kubernetes" in sys.argv and "step" in sys.argv:
+    at = sys.argv.index("kubernetes")
+    options = dict(zip(sys.argv, sys.argv[1:]))
+    os.environ["POD_MEMORY"] = options["--memory"]
+    print(*(float(options.get(name, 0)) for name in ("--gpu", "--cpu", "--memory")), file=open("pods", "a"), flush=True)
+    kept = ("--run-id", "--task-id", "--input-paths", "--split-index", "--retry-count", "--max-user-code-retries")
+    passed = [word for name in kept if name in options for word in (name, options[name])]
+    sys.argv[at:] = ["step", sys.argv[at + 2], *passed]
+"""

@@ -47,6 +47,12 @@ CAUSES = {
         "yes",
         "Look at the rank that failed first, perhaps on another node. NCCL_DEBUG=WARN logs network errors.",
     ),
+    "evicted": Cause(
+        "its pod was evicted or deleted",
+        "environment",
+        "yes",
+        "The pod's events say why. Give the task retries, and have it resume from a checkpoint.",
+    ),
     "hang": Cause(
         "it hung",
         None,

@@ -22,6 +22,11 @@ _FIND_THE_KERNEL = "CUDA reports it at a later call: run with CUDA_LAUNCH_BLOCKI
 # The first row that matches decides.
 SIGNATURES = (
     Signature("uncorrectable-error", "hardware-fault", f"{HARDWARE_ERROR}|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"),
+    # Our own words for what a pod's status says.
+    Signature("pod-oom-killed", "host-out-of-memory", r"\bThe pod was OOMKilled"),
+    Signature("pod-evicted", "evicted", r"\bThe pod was evicted"),
+    Signature("pod-deleted", "evicted", r"\bThe pod was deleted"),
+    Signature("pod-deadline", "timeout", r"\bThe pod exceeded its activeDeadlineSeconds"),
     Signature(
         "vllm-kv-cache",
         "gpu-out-of-memory",

@@ -1,0 +1,75 @@
+"""retry_by_cause=True: a task whose failure would repeat does not run its body again.
+
+`flow.py run` asks before it launches a retry. A scheduler such as Argo Workflows cannot be stopped from launching
+one, so the task asks too, and raises the first error again in place of its body.
+"""
+
+from typing import Any
+
+from metaflow import Task
+from metaflow.exception import MetaflowException
+
+from gpucal_flow.diagnosis.failure.retries import RetryVerdict, retry_verdict
+from gpucal_flow.metaflow import internals
+from gpucal_flow.result import Profile, recording_of, restored
+from gpucal_flow.storage.metaflow_tasks import own_profile
+from gpucal_flow.util.errors import describe
+
+
+class GpuTaskKilled(MetaflowException):
+    headline = "The task is not run again"
+
+
+class EarlierAttempt(Exception):
+    """Its traceback, as the cause of the error that is raised again."""
+
+
+class Retry:
+    """A task's attempt after the first, judged by the one before. Nothing here raises."""
+
+    def __init__(self, pathspec: str, attempt: int) -> None:
+        self.profile: Profile | None = None
+        self._error: Any = None
+        self.verdict = RetryVerdict("default", "It left no profile, so your own retry policy holds.")
+        try:
+            task = Task(pathspec, attempt=attempt - 1, _namespace_check=False)
+            document: Any = own_profile(task)
+            if document is None:
+                return
+            self.profile = restored(
+                {**document, "state": "interrupted"} if document["state"] == "running" else document
+            )
+            recording = recording_of(self.profile)
+            self._error = task.exception if recording.state == "failed" else None
+            verdict = retry_verdict(recording, self.profile.findings)
+            if verdict.action == "stop" or recording.context.attempt == attempt - 1:
+                self.verdict = verdict
+        except Exception as error:  # noqa: BLE001
+            self.verdict = RetryVerdict("default", f"Its profile could not be read ({describe(error)}).")
+
+    @property
+    def is_pointless(self) -> bool:
+        return self.verdict.action == "stop"
+
+    def __str__(self) -> str:
+        return f"gpucal: retry_by_cause, on the attempt before: {self.verdict.reason}"
+
+    def fail_again(self, flow: Any, inputs: Any = None) -> None:
+        """Metaflow keeps an error's type, message and traceback as text, so this one has the same three."""
+        if self._error is None:
+            raise GpuTaskKilled(self.verdict.reason)
+        module, _, name = self._error.type.rpartition(".")
+        same = type(name, (Exception,), {"__module__": module})
+        raise same(self._error.exception) from EarlierAttempt(f"\n{self._error.stacktrace}")
+
+
+class RetryGate(internals.LaunchHook):
+    """In `flow.py run`, ahead of @kubernetes and @batch, so that no machine is started for a pointless retry."""
+
+    name = "gpu_retry_by_cause"
+
+    def runtime_step_cli(self, cli_args: Any, retry_count: int, max_user_code_retries: int, ubf_context: Any) -> None:
+        if 0 < retry_count <= max_user_code_retries and (launch := internals.Launch.of(cli_args)):
+            launch.share_metadata_with_the_client()
+            if (retry := Retry(launch.pathspec, retry_count)).is_pointless:
+                launch.give_up(retry.verdict.reason)
