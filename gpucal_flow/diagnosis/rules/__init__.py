@@ -1,6 +1,7 @@
 """Is the step using its GPUs well? Pure rules over a Recording, one topic a file."""
 
 from gpucal_flow.diagnosis.rules import (
+    autosize,
     hangs,
     idleness,
     memory,
@@ -37,6 +38,7 @@ RULES: tuple[Rule, ...] = (
     memory.memory_leak,
     memory.memory_fragmented,
     memory.memory_underused,
+    autosize.autosize,
 )
 
 
