@@ -19,6 +19,8 @@ _BRIEF_KEYS = (
     *("format", "version", "totals", "recommendation", "findings", "devices"),
     *("simulated", "state", "started_at", "duration_s", "context"),
 )
+# Of these lists: how many entries it keeps, and which of their keys.
+_BRIEF_LISTS = {"hosts": (1, ("name",)), "idle_lines": (3, ("file", "line", "function", "text", "idle_gpu_s"))}
 _QUIET = ("pass", "info", "skipped", "unknown")
 
 Document = dict[str, Any]
@@ -54,16 +56,33 @@ def decode(document: object) -> tuple[Recording, list[Finding]]:
 
 
 def brief(document: Mapping[str, Any]) -> Document:
-    """A stored profile's verdicts and figures, without its readings and passed checks. It decodes as a profile does."""
+    """A stored profile's verdicts and figures, without its readings and passed checks. It decodes as a profile does.
+
+    Of its GPUs, it names the last and those that were at fault. What is malformed stays, for `decode` to refuse.
+    """
     kept = {key: document[key] for key in _BRIEF_KEYS if key in document}
     if isinstance(findings := document.get("findings"), list):
         kept["findings"] = [one for one in findings if not isinstance(one, dict) or one.get("status") not in _QUIET]
     if isinstance(devices := document.get("devices"), list):
-        kept["devices"] = [_only(device, "uuid", "name", "vendor") for device in devices[-1:]]
-    return kept | {
-        "host": _only(document.get("host", {}), "name"),
-        "criteria": _only(document.get("criteria", {}), "level"),
-    }
+        subjects = _subjects(document)
+        named = [one for one in devices[:-1] if not isinstance(one, dict) or one.get("uuid") in subjects]
+        kept["devices"] = [_only(one, "uuid", "name", "vendor", "host") for one in (*named, *devices[-1:])]
+    for key, (count, fields) in _BRIEF_LISTS.items():
+        if isinstance(entries := document.get(key), list):
+            kept[key] = [_only(one, *fields) for one in entries[:count]]
+    kept["host"] = _only(document.get("host", {}), "name")
+    return kept | {"criteria": _only(document.get("criteria", {}), "level")}
+
+
+def blames_hardware(document: Mapping[str, Any]) -> bool:
+    return bool(_subjects(document))
+
+
+def _subjects(document: Mapping[str, Any]) -> list[object]:
+    """What the faults of the hardware were found in."""
+    findings = document.get("findings")
+    found = (one for one in findings if isinstance(one, dict)) if isinstance(findings, list) else ()
+    return [one.get("subject") for one in found if one.get("blame") == "hardware" and one.get("status") not in _QUIET]
 
 
 def _only(value: object, *keys: str) -> object:

@@ -69,3 +69,9 @@ class StepRecommendation(Recommendation):
 
     runs: int = 0
     """How many good runs it rests on: recent ones that finished, and were long enough to show their peak."""
+
+    @property
+    def is_a_change(self) -> bool:
+        """Whether its `code` differs from the request."""
+        names = ("gpus", "cpus", "memory_mib", "shm_mib")
+        return any(getattr(self, name) not in (None, getattr(self.requested, name)) for name in names)

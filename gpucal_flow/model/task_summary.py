@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 from typing import TypeVar
 
 from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recommendation import Recommendation
 from gpucal_flow.model.recording import Context, State
 from gpucal_flow.model.totals import Totals
@@ -35,10 +36,29 @@ class TaskSummary:
     gpu: str | None
     """The name of its last GPU."""
     vendor: str | None
+    gpu_hosts: dict[str, str | None] = field(default_factory=dict)
+    """By UUID, the host of its last GPU and of each that was at fault."""
+    is_check: bool = False
+    """It is a health check's result, such as that of a gate that stayed shut."""
+    is_merged: bool = False
+    """It is of several nodes, whose own profiles may be found too."""
     totals: Totals
     recommendation: Recommendation | None
     findings: list[Finding] = field(default_factory=list)
     """Its warnings and failures, the gravest first."""
+    idle_lines: list[IdleLine] = field(default_factory=list)
+    """The worst few."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What every copy and every snapshot of one attempt have in common."""
+        where = () if self.flow else (self.host, *list(self.gpu_hosts)[-1:], None if self.started_at else self.source)
+        return self.context.task, self.context.attempt, self.started_at, self.is_check, self.is_merged, *where
+
+    @property
+    def hardware(self) -> tuple[str | None, int | None]:
+        """The model of its GPUs, and how many it held."""
+        return self.gpu, self.recommendation.requested.gpus if self.recommendation else None
 
     @property
     def name(self) -> str:

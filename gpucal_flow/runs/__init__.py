@@ -1,1 +1,1 @@
-"""The tasks of a whole run, ranked by the GPU time that they wasted."""
+"""Many tasks together: those of one run, and the history of many runs."""

@@ -78,9 +78,10 @@ def load_run(source: str, prepare: Callable[[Profile], Profile]) -> FlowRun | No
     if not is_pathspec(source) or source.count("/") > 2:
         return None
     with needs_extra("metaflow", package="metaflow", purpose=f"{source} is no file, and a pathspec"):
-        from gpucal_flow.storage.metaflow_tasks import NOT_PROFILED, every_profile, failed_tasks
-    run = FlowRun(source)
+        from gpucal_flow.storage.metaflow_tasks import NOT_PROFILED, every_profile, failed_tasks, resolved
     try:
+        source = resolved(source)
+        run = FlowRun(source)
         for pathspec, foreach, document in every_profile(source, run.unreadable):
             try:
                 run.add(pathspec, foreach, prepare(load(document)))

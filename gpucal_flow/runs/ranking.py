@@ -77,7 +77,7 @@ def task_spent(
         price_is_estimate=read.price_is_estimate,
         finding=next((f for f in ranked(findings) if f.topic == "failure" or f.status in ("fail", "warn")), None),
         too_short=totals.too_short,
-        **_sums([read]),
+        **sums_of([read]),
     )
 
 
@@ -93,7 +93,7 @@ def _step_spent(step: str, tasks: Sequence[TaskSpent], failed_tasks: Collection[
     others = [task for task in failed_tasks if task.split("/")[2] == step]
     failed = sum(task.has_failed for task in tasks) + len(others)
     status = "fail" if others else rolled_up(tasks)
-    return StepSpent(step=step, attempts=len(tasks), failed_attempts=failed, status=status, **_sums(tasks))
+    return StepSpent(step=step, attempts=len(tasks), failed_attempts=failed, status=status, **sums_of(tasks))
 
 
 def rolled_up(tasks: Sequence[TaskSpent]) -> Status:
@@ -110,14 +110,14 @@ def is_too_short(tasks: Sequence[TaskSpent]) -> bool:
 
 
 def total_spent(tasks: Sequence[TaskSpent]) -> Spent:
-    return Spent(**_sums(tasks))
+    return Spent(**sums_of(tasks))
 
 
 def most_idle_first(spent: Spent) -> tuple[bool, float]:
     return spent.idle_gpu_s is None, -(spent.idle_gpu_s or 0)
 
 
-def _sums(parts: Sequence[object]) -> dict[str, float | None]:
+def sums_of(parts: Sequence[object]) -> dict[str, float | None]:
     """Of the parts that are known."""
     names = ("held_gpu_s", "idle_gpu_s", "usd", "idle_usd")
     known = {name: [value for part in parts if (value := getattr(part, name)) is not None] for name in names}

@@ -1,34 +1,32 @@
 """From a stored profile to its TaskSummary. The totals of one that ended are taken as they were stored."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gpucal_flow.loading import load
 from gpucal_flow.model import codec
-from gpucal_flow.model.findings import Finding, ranked
-from gpucal_flow.model.recording import Context, Recording
+from gpucal_flow.model.findings import ranked
+from gpucal_flow.model.idle_lines import IdleLine
+from gpucal_flow.model.plain import from_plain
+from gpucal_flow.model.recording import Context
 from gpucal_flow.model.task_summary import TaskSummary
-from gpucal_flow.model.totals import Analysis
-from gpucal_flow.result import Profile, recording_of
+from gpucal_flow.model.totals import Analysis, Totals
+from gpucal_flow.result import Profile
+from gpucal_flow.util.errors import GpucalError
 
-UNNAMED = "unnamed"
-
-
-def summary_of(document: object, source: str, *, name: str = UNNAMED) -> TaskSummary | None:
-    """None for a health check's result. Raises GpucalError for what `load` would refuse.
-
-    `name` is the step's, if the profile does not name its task.
-    """
-    if isinstance(document, Mapping) and is_self_contained(document):
-        recording, findings = codec.decode(codec.brief(document))
-        if analysis := codec.decode_analysis(document):
-            return _summary(recording, findings, analysis, source, name)
-    return summary_of_profile(load(document), source, name=name)
+_UNNAMED = Context(task="unnamed")
 
 
-def summary_of_profile(profile: Profile, source: str, *, name: str = UNNAMED) -> TaskSummary | None:
-    analysis = Analysis(profile.totals, profile.recommendation)
-    return _summary(recording_of(profile), profile.findings, analysis, source, name)
+def summary_of(document: object, source: str, *, unnamed: Context = _UNNAMED) -> TaskSummary:
+    """Raises GpucalError for what `load` would refuse. `unnamed` names the task, if the profile does not."""
+    if not isinstance(document, Mapping):
+        raise GpucalError("not a gpucal profile: it is not a JSON object")
+    return _summary(document if is_self_contained(document) else load(document).to_dict(), source, unnamed)
+
+
+def summary_of_profile(profile: Profile, source: str) -> TaskSummary:
+    return _summary(profile.to_dict(), source, _UNNAMED)
 
 
 def is_self_contained(document: Mapping[str, Any]) -> bool:
@@ -37,19 +35,21 @@ def is_self_contained(document: Mapping[str, Any]) -> bool:
     return is_whole and document.get("state") in ("finished", "failed")
 
 
-def _summary(
-    recording: Recording, findings: list[Finding], analysis: Analysis, source: str, name: str
-) -> TaskSummary | None:
-    if recording.is_check:
-        return None
-    flow, run, step = _place(recording.context) or (None, source, recording.context.task or name)
+def _summary(document: Mapping[str, Any], source: str, unnamed: Context) -> TaskSummary:
+    brief = codec.brief(document)
+    recording, findings = codec.decode(brief)
+    analysis = codec.decode_analysis(brief) or Analysis(Totals())
+    context = recording.context
+    if not context.task:
+        context = replace(context, orchestrator=unnamed.orchestrator, task=unnamed.task)
+    flow, run, step = _place(context) or (None, source, str(context.task))
     device = recording.devices[-1] if recording.devices else None
     return TaskSummary(
         source=source,
         flow=flow,
         step=step,
         run=run,
-        context=recording.context,
+        context=context,
         state=recording.state,
         simulated=recording.simulated,
         started_at=recording.started_at,
@@ -57,9 +57,13 @@ def _summary(
         host=recording.host.name,
         gpu=device.name if device else None,
         vendor=device.vendor if device else None,
+        gpu_hosts={one.uuid: one.host or recording.host.name for one in recording.devices},
+        is_check=recording.is_check,
+        is_merged=bool(recording.hosts),
         totals=analysis.totals,
         recommendation=analysis.recommendation,
-        findings=ranked(finding for finding in findings if finding.status in ("warn", "fail")),
+        findings=ranked(findings),
+        idle_lines=from_plain(list[IdleLine], brief.get("idle_lines", []), "idle_lines"),
     )
 
 

@@ -21,11 +21,33 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _IN_A_PAGE = re.compile(r'<script id="gpucal-data" type="application/json">([^<]*)</script>')
 # A series' values as we write them. They are nine tenths of a burn's result, and cost far less to match than to parse.
 _SERIES = re.compile(rb'"series":\{(?:"\w+":\{(?:"\w+":(?:\[[-+.,0-9enul]*\]|[-+.0-9e]+)[,}])+,?)+\}')
+# A profile's GPUs lie between its verdicts and its host, which seldom take half of this each.
+_END_BYTES = 256 * 1024
 
 
 def read_document(path: Path, *, with_series: bool = True) -> object:
     """A file's profile as JSON. `with_series=False` allows its history to be left out, for speed."""
     return _parse_bytes(bounded.read_file(path, MAX_BYTES, "profile"), with_series)
+
+
+def read_outline(path: Path) -> object:
+    """A JSON profile with only its last GPU and no series, read from the file's two ends. None if that cannot be done.
+
+    It costs the same for a week as for a minute. What lies between the ends is not checked.
+    """
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb", buffering=0) as file:
+            head = file.read(_END_BYTES)
+            file.seek(max(os.fstat(file.fileno()).st_size - _END_BYTES, len(head)))
+            data = head + file.read(_END_BYTES)
+        first, last = head.index(b'"devices":'), data.rindex(b'"topology":')
+        rest = data[data.rindex(b'"gaps":', first, last) :].split(b'"series":')
+        rest[1:] = (part[part.index(b'"gaps":') :] for part in rest[1:])
+        return bounded.parse_json(b"".join([head[:first], b'"devices":[{', *rest]).decode())
+    except (OSError, ValueError):
+        return None
 
 
 def parse_stream(file: BinaryIO) -> object:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 import metaflow
@@ -16,9 +17,12 @@ from gpucal_flow.util.errors import GpucalError, describe
 
 _T = TypeVar("_T")
 CARD_TYPE = "gpucal"
+OWN_NODE = "node"
+"""In the card of a @parallel step's first node, which shows the whole job: the key of that node's own payload."""
 DEFAULT_PREFIX = "gpu_profile_"
 # In a task's metadata, by attempt: `codec.brief` of its profile, as JSON.
 BRIEF_FIELD = "gpucal-profile-{}"
+LATEST = "latest"
 NOT_PROFILED = "it has no GPU profile of its own; is the step decorated with @gpu_profile?"
 _TASKS_NAMED = 5
 _PAUSES_S = (0.05, 0.25, 1.0)
@@ -57,27 +61,57 @@ def flow_names() -> list[str]:
 
 def runs_of(flow: str) -> list[Any]:
     """The flow's Runs, newest first, whoever started them."""
-    with _asking_metaflow(missing="there is no such folder, and Metaflow knows no such flow"):
+    with _asking_metaflow(missing="there is no such file or folder, and Metaflow knows no such flow"):
         return list(metaflow.Flow(flow, _namespace_check=False))
 
 
-def brief_profiles(found: Any, step: str | None, unreadable: dict[str, str]) -> Iterator[tuple[str, object]]:
-    """(task, profile) for each attempt under a Run, or under one of its steps. One bad task goes into `unreadable`.
+def has_step(run: Any, step: str) -> bool:
+    with _asking_metaflow():
+        return step in run
+
+
+def open_pathspec(pathspec: str) -> Any:
+    """A Run, a Step or a Task."""
+    with _asking_metaflow():
+        return from_pathspec(pathspec)
+
+
+def brief_profiles(
+    found: Any, unreadable: dict[str, str], *, step: str | None = None, since: datetime | None = None
+) -> Iterator[tuple[str, object]]:
+    """(task, profile) for each attempt under a Run, a Step or a Task. One bad task goes into `unreadable`.
 
     A profile is the brief one in the task's metadata where there is one, so that no artifact or card is fetched.
+    `step` chooses among a Run's steps.
     """
     with _asking_metaflow():
-        for one in [found[step]] if step and step in found else [] if step else found:
-            for task in one:
-                try:
-                    metadata = task.metadata_dict
-                    profiles = _briefs(metadata) or list(_attempts(task))
-                except Exception as error:  # noqa: BLE001
-                    unreadable[task.pathspec] = describe(error)
-                    continue
-                if not profiles and metadata.get("attempt_ok") == "True" and metadata.get("attempt") == "0":
-                    break  # the step is not profiled, and its other tasks may be thousands
-                yield from ((task.pathspec, profile) for profile in profiles)
+        if not isinstance(found, metaflow.Run):
+            parts = [found]
+        else:
+            parts = list(found) if step is None else [found[step]] if step in found else []
+        for part in parts:
+            tasks = (task for task in _tasks(part) if not since or task.created_at.astimezone() >= since)
+            yield from _of_one_step(tasks, unreadable)
+
+
+def _of_one_step(tasks: Iterator[Any], unreadable: dict[str, str]) -> Iterator[tuple[str, object]]:
+    is_profiled = False
+    for task in tasks:
+        try:
+            metadata = task.metadata_dict
+            profiles = _briefs(metadata) or list(_attempts(task))
+        except Exception as error:  # noqa: BLE001
+            unreadable[task.pathspec] = describe(error)
+            continue
+        is_profiled |= bool(profiles)
+        if not is_profiled and metadata.get("attempt_ok") == "True" and _is_undecorated(task):
+            return  # its other tasks may be thousands
+        yield from ((task.pathspec, profile) for profile in profiles)
+
+
+def _is_undecorated(task: Any) -> bool:
+    """Of a task that succeeded and left no profile. One that has a card of ours was profiled, and lost it."""
+    return not _between_writes(lambda: _cards(task))
 
 
 def _briefs(metadata: Mapping[str, str]) -> list[object] | None:
@@ -148,7 +182,8 @@ def _is_over(task: Any, attempt: int) -> bool:
 def _payloads(task: Any) -> Iterator[object]:
     for card in _cards(task):
         with contextlib.suppress(ValueError):  # half-written, or an error card
-            yield (card.get_data() or {}).get("data") or parse_text(card.get())
+            payload = (card.get_data() or {}).get("data") or parse_text(card.get())
+            yield payload.get(OWN_NODE, payload) if isinstance(payload, dict) else payload
 
 
 def _between_writes(read: Callable[[], _T]) -> _T:
@@ -234,7 +269,19 @@ def _cards(task: Any) -> list[Any]:
 
 def from_pathspec(pathspec: str) -> Any:
     kind = {2: metaflow.Run, 3: metaflow.Step, 4: metaflow.Task}[len(pathspec.split("/"))]
-    return kind(pathspec, _namespace_check=False)  # a full pathspec is meant, whoever ran it
+    return kind(resolved(pathspec), _namespace_check=False)  # a full pathspec is meant, whoever ran it
+
+
+def resolved(pathspec: str) -> str:
+    """With a run's id in place of "latest": the user's own latest run or, if they have none, anyone's."""
+    flow, run, *rest = pathspec.split("/")
+    if run != LATEST:
+        return pathspec
+    with _asking_metaflow():
+        runs = list(metaflow.Flow(flow, _namespace_check=False))
+        if not runs:
+            raise MetaflowNotFound(pathspec)
+        return "/".join([next((run for run in runs if run.is_in_namespace()), runs[0]).pathspec, *rest])
 
 
 def _tasks(found: Any) -> Iterator[Any]:

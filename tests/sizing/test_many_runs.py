@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gpucal_flow.model.autosize import Autosize
 from gpucal_flow.model.recommendation import Resources
 from gpucal_flow.sizing.advice.many_runs import RECENT_RUNS, recommend_from
 from tests.support.histories import GPU_OOM, RAM_OOM, task
@@ -108,6 +109,11 @@ def test_no_card_smaller_than_one_that_ran_out_is_advised():
     _, *later, last = after_each(tasks)
     assert all(advice.gpu_memory_gib > card_gib and not advice.cheaper_gpu for advice in later)
     assert (last.gpu_memory_gib, last.cheaper_gpu) == (card_gib, None)
+
+
+def test_running_out_under_autosize_advises_no_less_than_was_written():
+    autosize = Autosize("resized", written_cpus=8, written_memory_mib=32 * GIB)
+    assert task(1, **RAM_OOM, memory=4 * GIB, context={"autosize": autosize}).recommendation.memory_mib == 32 * GIB
 
 
 def test_a_kill_without_a_cause_holds_the_ram_until_a_good_run_follows():

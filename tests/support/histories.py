@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.recording import Context, Host, Recording, Request
-from gpucal_flow.model.series import Summary
+from gpucal_flow.model.series import Series, Summary
 from gpucal_flow.model.training import Region, Training
 from gpucal_flow.result import judge
 from gpucal_flow.runs.summaries import summary_of
@@ -34,7 +34,9 @@ def recording(run, step="train", *, flow="F", task=1, attempt=0, day=None, gpu_g
     cpu, memory, busy, host = (more.pop(*it) for it in (("cpu", 8), ("memory", 32768), ("busy", 95), ("host", "n1")))
     step_s, duration_s = more.pop("step_s", None), more.pop("duration_s", 3600)
     readings = {"utilization_pct": _level(busy), "memory_used_mib": _level(gpu_gib * 1024, 0)}
-    device = replace(_device(), uuid=f"GPU-{host}", summary=readings, **more.pop("device", {}))
+    on = [100 if tick % 20 < busy / 5 else 0 for tick in range(100)]
+    series = {"utilization_pct": Series(duration_s / 100, on, on, on)}
+    device = replace(_device(), uuid=f"GPU-{host}", summary=readings, series=series, **more.pop("device", {}))
     context = Context(
         "metaflow",
         f"{flow}/{run}/{step}/{task}",

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from gpucal_flow.model.recommendation import CheaperGpu, Reason, Recommendation, Resources, StepRecommendation
+from gpucal_flow.model.recommendation import CheaperGpu, Reason, Recommendation, StepRecommendation
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.model.task_summary import TaskSummary, by_run, last_attempts, oldest_first
 from gpucal_flow.sizing.advice.next_time import as_recommendation
 from gpucal_flow.sizing.advice.recommendation import WORTH_A_CHANGE, Advice, Amount, KeepReason, with_host_margin
-from gpucal_flow.sizing.advice.usage import DOUBTS, NEXT_SIZE_UP, Doubt
+from gpucal_flow.sizing.advice.usage import DOUBTS, Doubt
 from gpucal_flow.sizing.memory import headroom
 from gpucal_flow.sizing.prices.offers import shipped_offers
 from gpucal_flow.util.amounts import figure
@@ -55,30 +55,7 @@ def recommend_from(tasks: Iterable[TaskSummary], *, simulated: bool = False) -> 
 
     Real and simulated runs are never mixed: only those of the kind that `simulated` names count.
     """
-    if (merged := merged_advice([task for task in tasks if task.simulated == simulated])) is None:
-        return None
-    advice, latest = merged.advice, merged.latest
-    where = Recording(context=replace(latest.context, task_count=None), devices=[Device(uuid="", vendor=latest.vendor)])
-    one = as_recommendation(advice, merged.cheaper_gpu, where)
-    basis = f"This rests on {counted(merged.good_runs, 'good run')}." if merged.good_runs else "It has no good run yet."
-    message = " ".join([one.message, *(reason.message for reason in merged.floors), basis])
-    whole = replace(one, reasons=[*one.reasons, *merged.floors], message=message)
-    return StepRecommendation(**vars(whole), runs=merged.good_runs)
-
-
-@dataclass(frozen=True)
-class MergedAdvice:
-    advice: Advice
-    cheaper_gpu: CheaperGpu | None
-    floors: list[Reason]
-    """For each resource that some run had too little of."""
-    good_runs: int
-    latest: TaskSummary
-    """Its request is the one that is judged."""
-
-
-def merged_advice(tasks: Sequence[TaskSummary]) -> MergedAdvice | None:
-    if not (runs := by_run(task for task in tasks if task.recommendation)):
+    if not (runs := by_run(task for task in tasks if task.recommendation and task.simulated == simulated)):
         return None
     good = [index for index, run in enumerate(runs) if is_good_run(run)][-RECENT_RUNS:]
     evidence = _Evidence(runs, [task for run in runs[good[0] if good else -RECENT_RUNS :] for task in run], len(good))
@@ -95,8 +72,13 @@ def merged_advice(tasks: Sequence[TaskSummary]) -> MergedAdvice | None:
         doubts=[] if good else _doubts(runs[-1]),
         cheaper=None,
     )
-    cheaper = _cheaper_gpu(evidence, latest, advice) if good else None
-    return MergedAdvice(advice, cheaper, [reason for _, reason in floors.values()], len(good), latest)
+    where = Recording(context=replace(latest.context, task_count=None), devices=[Device(uuid="", vendor=latest.vendor)])
+    one = as_recommendation(advice, _cheaper_gpu(evidence, latest, advice) if good else None, where)
+    shortages = [reason for _, reason in floors.values()]
+    basis = f"This rests on {counted(len(good), 'good run')}." if good else "It has no good run yet."
+    message = " ".join([one.message, *(reason.message for reason in shortages), basis])
+    whole = replace(one, reasons=[*one.reasons, *shortages], message=message)
+    return StepRecommendation(**vars(whole), runs=len(good))
 
 
 def is_good_run(run: Sequence[TaskSummary]) -> bool:
@@ -138,7 +120,8 @@ def _gpu_memory(evidence: _Evidence, latest: TaskSummary, floor: float) -> Amoun
     shown = [one for one in sized if not {"preallocated", "gpu-out-of-memory"} & set(one.task.doubts)]
     now = _sized(latest, "gpu_memory_gib")
     if not evidence.good_runs:
-        return Amount(now.requested, _peak(sized), max(now.suggested or 0, floor) or None)
+        last = (_sized(task, "gpu_memory_gib").suggested or 0 for task in evidence.runs[-1])
+        return Amount(now.requested, _peak(sized), max(floor, *last) or None)
     wanted = (
         min((one.used or 0) * (1 + headroom.MARGIN), one.requested or math.inf) if one.task.doubts else one.suggested
         for one in shown
@@ -211,15 +194,12 @@ def _above(failed: _Sized, resource: str, later: Sequence[float]) -> float:
     had = max(failed.requested or 0, failed.used or 0)  # a pod's limit may be above its request
     if len(later) == MIN_GOOD_RUNS and later[-1] <= (failed.requested or math.inf):
         return had  # that size has since been enough again and again
-    if resource == "gpu_memory_gib":
-        return had * NEXT_SIZE_UP if later else guess
-    return with_host_margin(had) if later else guess
+    return with_host_margin(had) if later and resource == "memory_mib" else guess
 
 
 def _cheaper_gpu(evidence: _Evidence, latest: TaskSummary, advice: Advice) -> CheaperGpu | None:
     """The dearest that a run on today's GPUs named, if each of them named one and all that is needed fits on it."""
-    now = _hardware(latest)
-    alike = [task.recommendation for task in evidence.recent if not task.doubts and _hardware(task) == now]
+    alike = [task.recommendation for task in evidence.recent if not task.doubts and task.hardware == latest.hardware]
     named = [one.cheaper_gpu for one in alike if one and one.cheaper_gpu]
     if not named or len(named) < len(alike):
         return None
@@ -234,7 +214,3 @@ def _cheaper_gpu(evidence: _Evidence, latest: TaskSummary, advice: Advice) -> Ch
         if (offer.ram_gib or math.inf) >= (advice.ram_gib.minimum or 0)
     )
     return dearest if any(fitting) else None
-
-
-def _hardware(task: TaskSummary) -> tuple[str | None, int | None]:
-    return task.gpu, (task.recommendation.requested if task.recommendation else Resources()).gpus

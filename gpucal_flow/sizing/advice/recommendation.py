@@ -128,7 +128,9 @@ def _ram(recording: Recording, usage: Usage, shm_gib: Amount) -> Amount:
     if "host-out-of-memory" in usage.doubts:  # how much more it wanted is not known
         is_limited = not requested or "cgroup_memory_mib" in recording.host.summary
         had = max(requested or 0, (recording.host.memory_limit_mib or 0) / 1024 if is_limited else 0, used or 0)
-        return Amount(requested, used, math.ceil(2 * had) or None, math.ceil(2 * had) or None)
+        autosize = recording.context.autosize
+        wanted = max(math.ceil(2 * had), ((autosize and autosize.written_memory_mib) or 0) / 1024) or None
+        return Amount(requested, used, wanted, wanted)
     reasons: dict[KeepReason, object] = {
         "doubt": usage.doubt,
         "saving-unseen": recording.misses_saving,

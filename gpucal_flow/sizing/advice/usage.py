@@ -49,6 +49,8 @@ DOUBTS: dict[Doubt, str] = {
 }
 # These say nothing against the count of GPUs that worked.
 _OF_MEMORY_ALONE: set[Doubt] = {"preallocated", "leak"}
+# The likely reasons for running out of GPU memory that a larger card is not the first answer to.
+_CURABLE = ("fragmentation", "leak", "long-batch", "other-processes")
 _VLLM_SETTINGS = ("vllm-kv-cache", "vllm-free-memory")
 
 # A run shows its peak in this long, or in the shorter time if it did MIN_STEPS and its memory had stopped rising.
@@ -56,7 +58,7 @@ _LONG_ENOUGH_S, _WITH_STEPS_S = 60.0, 10.0
 # Creating a CUDA context shows as a blip. Work, even in rare bursts, goes higher.
 _UNTOUCHED_MEAN_PCT, _UNTOUCHED_MAX_PCT = 1.0, 50.0
 # How much more an out-of-memory failure needs is not known. This is enough to rule out cards of the same class.
-NEXT_SIZE_UP = 1.1
+_NEXT_SIZE_UP = 1.1
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Usage:
         """`required_gib`, but in doubt no less than the card that it had."""
         if self.doubt is None or self.card_gib is None:
             return None if self.doubt else self.required_gib
-        return self.card_gib * (NEXT_SIZE_UP if self.doubt == "gpu-out-of-memory" else 1)
+        return self.card_gib * (_NEXT_SIZE_UP if self.doubt == "gpu-out-of-memory" else 1)
 
 
 def usage_of(recording: Recording, findings: Sequence[Finding] = ()) -> Usage:
@@ -166,10 +168,12 @@ def _doubts(recording: Recording, findings: Sequence[Finding], devices: Sequence
     cause, warnings = failure.get("cause"), {finding.id for finding in findings if finding.status in ("warn", "fail")}
     memories = [memory_of(recording, device) for device in devices]
     is_fragmented = failure.get("fragmented_mib") or "memory-fragmented" in warnings
+    reason = failure.get("likely_reason")
+    is_curable = reason in _CURABLE if reason else is_fragmented
     is_vllms = failure.get("signature") in _VLLM_SETTINGS
     is_one_slurm_task = context.scheduler == "slurm" and (context.task_count or 1) > 1
     signs: dict[Doubt, object] = {
-        "gpu-memory-settings": cause == "gpu-out-of-memory" and (is_fragmented or is_vllms),
+        "gpu-memory-settings": cause == "gpu-out-of-memory" and (is_curable or is_vllms),
         "gpu-out-of-memory": cause == "gpu-out-of-memory",
         "host-out-of-memory": cause == "host-out-of-memory" or (host and host.oom_kills),
         "shared-memory": cause == "shared-memory",
