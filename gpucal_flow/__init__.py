@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gpucal_flow.model.totals import Totals
     from gpucal_flow.multinode.run import merge
     from gpucal_flow.result import Profile
+    from gpucal_flow.runs.history.result import RunHistory, history
     from gpucal_flow.session import Watch, profile
     from gpucal_flow.sizing.estimate.run import estimate
     from gpucal_flow.sizing.memory.cards import Card
@@ -43,6 +44,7 @@ __all__ = [
     "Pick",
     "Profile",
     "Recommendation",
+    "RunHistory",
     "Series",
     "Split",
     "Summary",
@@ -55,6 +57,7 @@ __all__ = [
     "gpu_fleet",
     "gpu_profile",
     "gpu_profile_all",
+    "history",
     "load",
     "merge",
     "phase",
@@ -79,6 +82,7 @@ _HOMES = {
     "Pick": "sizing.pick.result",
     "Profile": "result",
     "Recommendation": "model.recommendation",
+    "RunHistory": "runs.history.result",
     "Series": "model.series",
     "Split": "sizing.memory.estimate",
     "Summary": "model.series",
@@ -90,6 +94,7 @@ _HOMES = {
     "gpu_fleet": "metaflow.fleet",
     "gpu_profile": "metaflow.decorators",
     "gpu_profile_all": "metaflow.decorators",
+    "history": "runs.history.result",
     "load": "loading",
     "merge": "multinode.run",
     "phase": "workload.marks",

@@ -14,7 +14,20 @@ from gpucal_flow.version import __version__
 BAD_USAGE = 2
 INTERRUPTED = 130
 # Each is the function of that name in the module of that name.
-COMMANDS = ("run", "report", "compare", "lint", "check", "fleet", "bench", "estimate", "calibrate", "pick", "doctor")
+COMMANDS = (
+    "run",
+    "report",
+    "compare",
+    "history",
+    "lint",
+    "check",
+    "fleet",
+    "bench",
+    "estimate",
+    "calibrate",
+    "pick",
+    "doctor",
+)
 
 
 class _OnDemand(click.Group):
