@@ -1,4 +1,4 @@
-"""How a training job is set up. One record with two readers: the running job, and its source."""
+"""How a training or inference job is set up. One record with two readers: the running job, and its source."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ class SetUp:
     device: str | None = None
     """Such as "cuda" or "cpu"."""
 
-    # The training set's DataLoader.
+    # The training set's DataLoader, or that of the inference.
     batch_size: int | None = None
     loader_workers: int | None = None
     pin_memory: bool | None = None
@@ -34,6 +34,8 @@ class SetUp:
     backend: str | None = None
     world_size: int | None = None
 
+    autograd: bool | None = None
+    """In inference: the model's calls record a graph, which nothing differentiates."""
     optimizer: str | None = None
     checkpointing: bool | None = None
     lora: bool | None = None

@@ -1,7 +1,8 @@
-"""What a training loop did: its steps, their phases, and the regions that its author marked."""
+"""What a training or inference loop did: its steps, their phases, and the regions that its author marked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from gpucal_flow.model.set_up import SetUp
 
@@ -10,14 +11,61 @@ PHASES = ("data", "forward", "backward", "optimizer", "other")
 EVALUATION, CHECKPOINT = "evaluation", "checkpoint"
 # Fewer steps than this give no diagnosis from their times.
 MIN_STEPS = 50
+# The same for inference, where the cure is often fewer and larger batches.
+MIN_BATCHES = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """All the calls of transformers' `generate`. Prefill lasts until the first token's logits; the rest is decode."""
+
+    calls: int
+    prefill_s: float
+    decode_s: float
+    prompt_tokens: int
+    new_tokens: int
+    decode_tokens_per_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reloads:
+    """A model that was loaded again with the weights that it had before."""
+
+    count: int
+    """Not counting the first load."""
+    lost_s: float
+    """From the last model call before each of those loads to the first after it."""
+    model: str
+    """The name of its class."""
+    place: str | None = None
+    """The "file:line" that builds it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inference:
+    """What went through the models of a loop that does not learn."""
+
+    items: int = 0
+    tokens: int | None = None
+    """Those read and those generated, without the inputs' padding."""
+    tokens_per_s: float | None = None
+    padding_share: float | None = None
+    """Of the input tokens, by the attention masks."""
+    padded_length: int | None = None
+    """The length of every batch's mask, if they all had the same."""
+    place: str | None = None
+    """The "file:line" that calls the model."""
+    generation: Generation | None = None
+    reloads: Reloads | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Steps:
     """Times leave the first steps out, which compile and warm up; they are None until later ones end."""
 
+    kind: Literal["training", "inference"] = "training"
     count: int = 0
-    """Completed optimizer steps, or calls of `gc.step()`."""
+    """Completed optimizer steps, batches of inference, or calls of `gc.step()`."""
     mean_s: float | None = None
     p50_s: float | None = None
     p90_s: float | None = None
@@ -34,6 +82,7 @@ class Steps:
     peak_allocated_mib: float | None = None
     peak_reserved_mib: float | None = None
     allocation_retries: int | None = None
+    inference: Inference | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +99,7 @@ class Stalls:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank(Steps):
-    """One process that trains."""
+    """One process that trains or infers."""
 
     rank: int | None = None
     gpu: str | None = None
@@ -86,10 +135,15 @@ class Training(Steps):
 
 
 def peers(ranks: Sequence[Rank]) -> list[Rank]:
-    """The ranks that trained together with the one that made the most steps. A task may run several jobs."""
-    lead = max(ranks, key=lambda rank: rank.count, default=None)
-    if lead is None or lead.rank is None:
-        return [lead] if lead else []
+    """The ranks that worked together with the one that made the most steps. A task may run several jobs.
+
+    One that trains comes before any that infers. Workers that infer need no rank to be one job.
+    """
+    lead = max(ranks, key=lambda rank: (rank.kind == "training" and rank.count > 0, rank.count), default=None)
+    if lead is None:
+        return []
     start_s, end_s = lead.first_s or 0, lead.last_s or 0
-    together = (r for r in ranks if r.rank is not None and (r.first_s or 0) <= end_s and start_s <= (r.last_s or 0))
-    return list({**{rank.rank: rank for rank in together}, lead.rank: lead}.values())
+    together = [r for r in ranks if r.kind == lead.kind and (r.first_s or 0) <= end_s and start_s <= (r.last_s or 0)]
+    if lead.rank is None:
+        return (together if lead.kind == "inference" else None) or [lead]
+    return list({**{rank.rank: rank for rank in together if rank.rank is not None}, lead.rank: lead}.values())
