@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpucal_flow.model.batch_shapes import BatchShapes
 from gpucal_flow.model.set_up import SetUp
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -108,6 +109,9 @@ class Rank(Steps):
     longest_s: float | None = None
     allocated_mib: list[float] = field(default_factory=list)
     """The allocator's level between steps, at evenly spaced steps of the run."""
+    resting_mib: float | None = None
+    """The last such level that was read, in the warm-up too."""
+    batch_shapes: BatchShapes | None = None
 
 
 @dataclass(frozen=True)

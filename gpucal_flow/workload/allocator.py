@@ -19,6 +19,7 @@ class Allocator:
         self._cuda = cuda
         self._figures: dict[str, Any] = {}
         self._levels_mib: list[float] = []
+        self._resting_mib: float | None = None
         self._stride = 1
         self._due_s = 0.0
 
@@ -27,11 +28,15 @@ class Allocator:
         if not is_level_due and time.monotonic() < self._due_s:
             return
         self._due_s = time.monotonic() + _MEMORY_EVERY_S
-        level_mib = self.read(device)
+        level_mib = self._resting_mib = self.read(device)
         if is_level_due and level_mib is not None:
             self._levels_mib = [*self._levels_mib, level_mib]
             if len(self._levels_mib) > MAX_LEVELS:
                 self._levels_mib, self._stride = self._levels_mib[::2], 2 * self._stride
+
+    def restart(self) -> None:
+        """Forgets the levels, and keeps the peaks."""
+        self._levels_mib, self._resting_mib, self._stride, self._due_s = [], None, 1, 0.0
 
     def read_every_device(self) -> None:
         """For the end of the work, which may have had no steps, or a model on several GPUs."""
@@ -40,7 +45,7 @@ class Allocator:
                 self.read(device)
 
     def describe(self, rank: Rank) -> Rank:
-        return replace(rank, allocated_mib=self._levels_mib, **self._figures)
+        return replace(rank, allocated_mib=self._levels_mib, resting_mib=self._resting_mib, **self._figures)
 
     def read(self, device: Any) -> float | None:
         """Returns the MiB in tensors, or None if the device has never held any."""

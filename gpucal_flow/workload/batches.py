@@ -1,14 +1,15 @@
 """Looks at a batch in constant time, and runs none of its code: a lazy mapping would load what it is asked for."""
 
 from collections import UserDict
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 MAX_PARTS = 8
 
 
-def samples_in(batch: Any, tensor: type, depth: int = 2) -> int:
-    """The first dimension of its first tensor, or 0. Of the parts that are no tensors, only the first is opened."""
+def shape_of(batch: Any, tensor: type, depth: int = 2) -> Sequence[int]:
+    """The shape of its first tensor, or (). Of the parts that are no tensors, only the first is opened."""
     kind = type(batch)
     if kind is dict:
         parts = [*islice(batch.values(), MAX_PARTS)]
@@ -16,9 +17,9 @@ def samples_in(batch: Any, tensor: type, depth: int = 2) -> int:
         parts = batch[:MAX_PARTS] if kind in (list, tuple) else [batch] if issubclass(kind, tensor) else _parts(batch)
     for part in parts:
         if issubclass(type(part), tensor) and not part.is_nested and (shape := part.shape):
-            return int(shape[0])
+            return shape  # type: ignore[no-any-return]
     is_nested = depth and parts and parts[0] is not batch and type(parts[0]) not in (int, float, str)
-    return samples_in(parts[0], tensor, depth - 1) if is_nested else 0
+    return shape_of(parts[0], tensor, depth - 1) if is_nested else ()
 
 
 def tokens_in(batch: Any, tensor: type) -> int:

@@ -12,13 +12,15 @@ from dataclasses import replace
 from threading import get_ident
 from typing import Any
 
+from gpucal_flow.model.set_up import SetUp
 from gpucal_flow.model.training import CHECKPOINT, Rank
 from gpucal_flow.util.errors import describe
 from gpucal_flow.workload import internals
-from gpucal_flow.workload.batches import samples_in
+from gpucal_flow.workload.batches import shape_of
 from gpucal_flow.workload.edges import ENTER, EXHAUSTED, LAST_LEAVE, LEAVE, NEW_PASS, NEW_PASS_WITHOUT_GRAD
 from gpucal_flow.workload.gpu import TrainingGpu
 from gpucal_flow.workload.observer import Observer
+from gpucal_flow.workload.shapes import ShapeLog
 from gpucal_flow.workload.stepping import IN_BACKWARD, Stepping
 from gpucal_flow.workload.tracker import MAX_QUEUED, Tracker
 
@@ -40,10 +42,15 @@ class TorchHooks:
         self._inspected: int | None = None
         self._rank: int | None = None
         self._stepping = Stepping()
+        self._shapes = ShapeLog()
         self._optimizer_depth = 0
         self._stepped_in_backward: Any = None
         self._unpatched_savers = list(internals.SAVERS)
         self._modules_loaded = 0
+
+    @property
+    def set_up(self) -> SetUp:
+        return self.observer.set_up
 
     def install(self) -> None:
         """Call again once the compiler has loaded: on an old torch, we can hide from it only then."""
@@ -76,7 +83,8 @@ class TorchHooks:
 
     def describe(self, rank: Rank) -> Rank:
         flops = self.observer.flops_per_sample() * self._tracker.samples_a_step()
-        rank = self._gpu.describe(replace(rank, rank=self._rank, flops_per_step=flops or None))
+        rank = replace(rank, rank=self._rank, flops_per_step=flops or None, batch_shapes=self._shapes.describe())
+        rank = self._gpu.describe(rank)
         return replace(rank, phases_s={}) if self.gap else rank
 
     def _install(self) -> None:
@@ -196,7 +204,9 @@ class TorchHooks:
     def _samples_in(self, batch: Any, iterator: Any) -> int:
         try:
             observer = self.observer
-            samples = samples_in(batch, self._torch.Tensor) or internals.loader_batch_size(iterator)
+            if shape := shape_of(batch, self._torch.Tensor):
+                self._shapes.add(shape)
+            samples = (int(shape[0]) if shape else 0) or internals.loader_batch_size(iterator)
             if observer.is_watching:
                 observer.batch_fetched(iterator, batch, samples)
             if observer.flops_per_token:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpucal_flow as gc
 from gpucal_flow.workload import internals
-from gpucal_flow.workload.batches import samples_in
+from gpucal_flow.workload.batches import shape_of
 from gpucal_flow.workload.gpu import TrainingGpu
 from gpucal_flow.workload.process import followers
 from gpucal_flow.workload.timeline import MAX_MICRO_BATCHES
@@ -169,7 +169,7 @@ def test_the_work_to_size_a_batch_does_not_grow_with_it(shape):
     def calls(size):
         batch, seen = shape(size), []
         sys.setprofile(lambda *event: seen.append(1))
-        samples_in(batch, torch.Tensor)
+        shape_of(batch, torch.Tensor)
         sys.setprofile(None)
         return len(seen)
 
