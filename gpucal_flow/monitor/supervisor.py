@@ -60,6 +60,8 @@ class Monitor:
         self._restart_at_s = 0.0
         self._suspect: object = None
         self._hangs = 0
+        self.listeners: list[Callable[[Reading], None]] = []
+        """Each gets every reading, on the monitor's thread. Add them before `start`."""
 
     def start(self) -> None:
         """Returns at once. The first sampler starts from here, before the work can hold the GIL."""
@@ -173,8 +175,12 @@ class Monitor:
             return False
         messages = list(unpack(lines))
         self._record(*messages)
+        readings = [message for message in messages if isinstance(message, Reading)]
+        for listener in self.listeners:
+            for reading in readings:
+                listener(reading)
         if self._samples:
-            self._samples.write([message for message in messages if isinstance(message, Reading)])
+            self._samples.write(readings)
         return True
 
     def _take_last_reading(self) -> None:
