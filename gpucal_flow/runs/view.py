@@ -9,10 +9,10 @@ from gpucal_flow.model.codec import Document
 from gpucal_flow.model.findings import Finding, Status
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.report.build import SIMULATED
-from gpucal_flow.report.tiles import NO_VALUE
 from gpucal_flow.report.view import Note, Report, Section, Tile, headlined, table_of
 from gpucal_flow.runs.ranking import Spent, StepSpent, TaskSpent, is_too_short, rolled_up, steps_spent, total_spent
-from gpucal_flow.util.wording import counted, dollars, duration
+from gpucal_flow.runs.sums import SPENT_COLUMNS, gpu_time, idle_share, spent_tiles
+from gpucal_flow.util.wording import counted, duration
 
 CHARTED_TASKS = 8  # as many as there are colours
 _NOTES, _TASKS_LISTED = 3, 30
@@ -53,7 +53,7 @@ def run_report(
         simulated=SIMULATED if any(task.simulated for task in tasks) else None,
         status=status,
         headline=headline,
-        tiles=[*_tiles(tasks, total), *_worst_tiles(steps, most_idle)],
+        tiles=[*spent_tiles(total, any(task.price_is_estimate for task in tasks)), *_worst_tiles(steps, most_idle)],
         notes=notes,
         gpu_labels=[_label(task) for task in tasks[:CHARTED_TASKS]],
         lead_charts=[],
@@ -91,7 +91,7 @@ def _brief(task: TaskSpent) -> Report:
         simulated=SIMULATED if task.simulated else None,
         status=rolled_up([task]),
         headline=f"{title}.",
-        tiles=_tiles([task], task),
+        tiles=spent_tiles(task, task.price_is_estimate),
         notes=headlined(notes),
         gpu_labels=[],
         lead_charts=[],
@@ -151,29 +151,13 @@ def _idleness(tasks: Sequence[TaskSpent], steps: Sequence[StepSpent], total: Spe
     if not total.held_gpu_s or total.idle_gpu_s is None:
         return "No task read a GPU that is known to be its own."
     if is_too_short(tasks):
-        return f"The run's tasks were too short to diagnose their use of {_time(total.held_gpu_s)} of GPU time."
-    headline = f"The run's GPUs were idle {_idle_share(total)} of the time"
+        return f"The run's tasks were too short to diagnose their use of {gpu_time(total.held_gpu_s)} of GPU time."
+    headline = f"The run's GPUs were idle {idle_share(total)} of the time"
     if len(steps) > 1 and total.idle_gpu_s:
         headline += (
             f"; the step {steps[0].step} accounts for {(steps[0].idle_gpu_s or 0) / total.idle_gpu_s:.0%} of that"
         )
     return f"{headline}."
-
-
-def _tiles(tasks: Sequence[TaskSpent], total: Spent) -> list[Tile]:
-    is_estimate = any(task.price_is_estimate for task in tasks)
-    about = "about " if is_estimate else ""
-    tiles = [
-        Tile("GPU time held", _time(total.held_gpu_s) or NO_VALUE),
-        Tile("GPU time idle", _time(total.idle_gpu_s) or NO_VALUE, _idle_share(total) or ""),
-    ]
-    if total.usd is not None and total.idle_usd is not None:
-        note = "at list prices" if is_estimate else ""
-        tiles += [
-            Tile("Cost", _dollars(total.usd, about) or "", note),
-            Tile("Cost of idling", _dollars(total.idle_usd, about) or "", note),
-        ]
-    return tiles
 
 
 def _notes(tasks: Sequence[TaskSpent], unreadable: dict[str, str]) -> list[Note]:
@@ -204,36 +188,17 @@ def _label(task: TaskSpent) -> str:
     return task.task.split("/", 2)[2] + (f" (attempt {task.attempt})" if task.attempt else "")
 
 
-def _time(seconds: float | None) -> str | None:
-    return None if seconds is None else f"{seconds / 3600:,.1f} h" if seconds >= 7200 else duration(seconds)
-
-
-def _dollars(usd: float | None, about: str = "") -> str | None:
-    return None if usd is None else (about if usd >= 0.005 else "") + dollars(usd)
-
-
-def _idle_share(spent: Spent) -> str | None:
-    return f"{spent.idle_gpu_s / spent.held_gpu_s:.0%}" if spent.held_gpu_s and spent.idle_gpu_s is not None else None
-
-
-_SPENT_COLUMNS: dict[str, Callable[[Spent], str | None]] = {
-    "Idle GPU time": lambda spent: _time(spent.idle_gpu_s),
-    "Held": lambda spent: _time(spent.held_gpu_s),
-    "Idle": _idle_share,
-    "Idle cost": lambda spent: _dollars(spent.idle_usd),
-    "Cost": lambda spent: _dollars(spent.usd),
-}
 _STEP_COLUMNS: dict[str, Callable[[StepSpent], str | None]] = {
     "Step": lambda step: step.step,
     "Attempts": lambda step: f"{step.attempts:,}",
     "Failed": lambda step: f"{step.failed_attempts:,}" if step.failed_attempts else None,
-    **_SPENT_COLUMNS,
+    **SPENT_COLUMNS,
 }
 _TASK_COLUMNS: dict[str, Callable[[TaskSpent], str | None]] = {
     "Task": _label,
     "Host": lambda task: task.host,
     "Input": lambda task: task.foreach,
-    **_SPENT_COLUMNS,
+    **SPENT_COLUMNS,
     "State": lambda task: _STATES.get(task.state),
     "Resumed from": lambda task: task.resumed_from,
     "First finding": lambda task: task.finding.title if task.finding else _TOO_SHORT if task.too_short else None,
