@@ -8,7 +8,7 @@ const MAX_MARKS_IN_A_TIP = 6;
 function plotBox(key, height) {
   const plot = () => timeline.plots.get(key);
   const timeAt = (event) => plot().frame.time(event.clientX - plot().box.getBoundingClientRect().left);
-  const point = (event) => moveCursor({ key, t: timeAt(event) });
+  const point = (event) => moveCursor({ key, t: timeAt(event), mouse: mouseOf(event) });
   const leave = () => timeline.cursor?.key === key && moveCursor(null);
   return html("div", {
     class: "plot", "data-key": key, style: `height:${height}px`, tabindex: 0, role: "slider", "aria-valuemin": 0, "aria-valuenow": 0,
@@ -19,7 +19,7 @@ function plotBox(key, height) {
       event.currentTarget.setPointerCapture(event.pointerId);
       point(event);
     },
-    pointermove: point,
+    pointermove: (event) => hasMouseStayed(event) || point(event),
     pointerup(event) {
       const [from, to] = [timeline.dragFrom ?? timeAt(event), timeAt(event)].sort((a, b) => a - b);
       timeline.dragFrom = null;
@@ -30,12 +30,26 @@ function plotBox(key, height) {
       timeline.dragFrom = null;
       leave();
     },
-    pointerleave: (event) => event.pointerType === "mouse" && leave(),  // a tap's values stay until the next tap
+    pointerleave: onMouseElsewhere,
     dblclick: () => zoomTo(null),
     focus: ({ target }) => target.matches(":focus-visible") && moveCursor({ key, t: cursorTime(plot().frame.range) }),
     blur: ({ relatedTarget }) => !relatedTarget?.matches(".plot, .zoom *") && leave(),
     keydown: (event) => onPlotKey(event, key),
   });
+}
+
+function mouseOf(event) {
+  return event.pointerType === "mouse" ? `${event.clientX},${event.clientY}` : null;
+}
+
+// An update may move a chart from under a mouse at rest, and its reader is still reading.
+function hasMouseStayed(event) {
+  return mouseOf(event) !== null && mouseOf(event) === timeline.cursor?.mouse;
+}
+
+// A tap's values stay until the next tap, and the keyboard's until the focus leaves.
+function onMouseElsewhere(event) {
+  if (timeline.cursor?.mouse && !hasMouseStayed(event)) moveCursor(null);
 }
 
 function cursorTime([from, to]) {
@@ -67,6 +81,7 @@ function onPlotKey(event, key) {
   }[event.key];
   if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
+  timeline.cursor = { key, t };
   action();
 }
 

@@ -178,6 +178,7 @@ setInterval(() => page.profile && stateOf(shownProfile()) !== page.drawnState &&
 addEventListener("hashchange", turnPage);
 addEventListener("pagehide", () => window.METAFLOW_RELOAD_TOKEN && savePlace());
 addEventListener("pointerdown", ({ target }) => target.closest(".plot, .zoom") || moveCursor(null));
+addEventListener("pointermove", (event) => event.target.closest(".plot") || onMouseElsewhere(event));
 window.metaflow_card_update = (profile) => showProfile(profile);
 showProfile(JSON.parse(document.getElementById("gpucal-data").textContent));
 restorePlace();
