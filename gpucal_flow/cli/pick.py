@@ -10,6 +10,7 @@ from gpucal_flow.sizing.pick import run
 
 @click.command()
 @click.argument("evidence", nargs=-1)
+@click.option("--step", metavar="NAME", help="The step to size, where the evidence has several.")
 @click.option("--vram-gib", metavar="G", help="The memory that the job uses on each GPU.")
 @click.option("--headroom-pct", metavar="P", help="Add this much to it.  [default: 5 with --vram-gib]")
 @click.option("--gpus", metavar="N", help="The fewest GPUs in one instance.  [default: as sized, or 1]")
@@ -33,7 +34,8 @@ from gpucal_flow.sizing.pick import run
 def pick(evidence: tuple[str, ...], as_json: bool, **options: Any) -> int:
     """Rank the machines that a job fits on. Exits with 1 when none does.
 
-    EVIDENCE is the JSON of gpucal estimate, a profile, or one of each. "-" is standard input.
+    EVIDENCE is the JSON of gpucal estimate, measurements, or both. "-" is standard input. Measurements are profiles, a
+    folder of them, the JSON of gpucal history, a step's history (TrainFlow/train) or a run (TrainFlow/latest).
     """
     result = run.pick(*("/dev/stdin" if source == "-" else source for source in evidence), **options)
     if as_json:

@@ -67,7 +67,9 @@ class TaskSummary:
 
     @property
     def has_failed(self) -> bool:
-        return self.state in ("failed", "interrupted")
+        """It failed or was killed, or it is a health check that failed."""
+        is_shut = self.is_check and any(finding.status == "fail" for finding in self.findings)
+        return is_shut or self.state in ("failed", "interrupted")
 
     @property
     def cause(self) -> str | None:
@@ -78,7 +80,8 @@ class TaskSummary:
     def doubts(self) -> list[str]:
         """The ids of the reasons why it does not show what the step needs, the gravest first."""
         reasons = self.recommendation.reasons if self.recommendation else []
-        return [reason.id for reason in reasons if reason.resource is None]
+        doubts = [reason.id for reason in reasons if reason.resource is None]
+        return doubts or ["failed"] * (self.has_failed and not self.context.calibrated)
 
 
 def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import metaflow
 from metaflow.cards import get_cards
 from metaflow.exception import MetaflowException, MetaflowNotFound, MetaflowUnknownUser
+from metaflow.metaflow_config import MAX_ATTEMPTS
 
 from gpucal_flow.storage import outerbounds
 from gpucal_flow.storage.files import parse_text
@@ -106,7 +107,16 @@ def _of_one_step(tasks: Iterator[Any], unreadable: dict[str, str]) -> Iterator[t
         is_profiled |= bool(profiles)
         if not is_profiled and metadata.get("attempt_ok") == "True" and _is_undecorated(task):
             return  # its other tasks may be thousands
-        yield from ((task.pathspec, profile) for profile in profiles)
+        yield from ((task.pathspec, _as_it_ended(profile, metadata)) for profile in profiles)
+
+
+def _as_it_ended(profile: Any, metadata: Mapping[str, str]) -> object:
+    """An attempt can fail after its profile was stored."""
+    context = profile.get("context") if isinstance(profile, dict) and profile.get("state") == "finished" else None
+    if not isinstance(context, dict):
+        return profile
+    was_retried = str(context.get("attempt") or 0) != metadata.get("attempt", "0") and "origin-task-id" not in metadata
+    return {**profile, "state": "failed"} if was_retried or metadata.get("attempt_ok") == "False" else profile
 
 
 def _is_undecorated(task: Any) -> bool:
@@ -117,6 +127,8 @@ def _is_undecorated(task: Any) -> bool:
 def _briefs(metadata: Mapping[str, str]) -> list[object] | None:
     """None unless each attempt left one. A killed attempt does not."""
     names = [BRIEF_FIELD.format(attempt) for attempt in range(int(metadata.get("attempt", 0)) + 1)]
+    if "origin-task-id" in metadata:  # a clone has its origin's metadata, and stands for the attempt that succeeded
+        names = [name for attempt in range(MAX_ATTEMPTS) if (name := BRIEF_FIELD.format(attempt)) in metadata][-1:]
     return [parse_text(metadata[name]) for name in names] if all(name in metadata for name in names) else None
 
 

@@ -191,10 +191,10 @@ def test_a_gpu_or_a_host_is_named_when_it_is_at_fault_again_and_not_for_the_work
     )
     keys = ("host", "gpu", "attempts", "attempts_since")
     assert [[fault[key] for key in keys] for fault in found["faults"]] == [
-        ["bad", "GPU-bad", 2, 1],
         ["gated", None, 3, 0],
+        ["bad", "GPU-bad", 2, 1],
     ]
-    assert (found["attempts"], found["steps"][0]["finding"]["id"]) == (7, "failure-cause")
+    assert (found["attempts"], found["failed_attempts"]) == (10, 9)
 
 
 def test_a_lost_gpu_that_is_not_the_last_is_found_in_files(tmp_path):

@@ -19,7 +19,7 @@ MAX_UNREADABLE_NAMED = 100
 def roll_up(found: Gathered) -> HistoryRecord:
     real, simulated = ([task for task in found.tasks if task.simulated is kind] for kind in (False, True))
     shown = real or simulated
-    work = [task for task in shown if not task.is_check]
+    work = _attempts_at_work(shown)
     starts = [task.started_at for task in work if task.started_at]
     whole = {name: value for name, value in vars(group_spent(None, work)).items() if name != "name"}
     record = HistoryRecord(
@@ -34,12 +34,17 @@ def roll_up(found: Gathered) -> HistoryRecord:
         users=_groups(work, lambda task: task.context.user),
         projects=_groups(work, lambda task: task.context.project),
         faults=repeated_faults(shown),
-        simulated_steps=_steps([task for task in simulated if not task.is_check], None) if real else [],
+        simulated_steps=_steps(_attempts_at_work(simulated), None) if real else [],
         skipped=len(found.unreadable),
         unreadable=dict(itertools.islice(found.unreadable.items(), MAX_UNREADABLE_NAMED)),
         notes=found.notes,
     )
     return replace(record, status=_status(record))
+
+
+def _attempts_at_work(tasks: Sequence[TaskSummary]) -> list[TaskSummary]:
+    """A health check is one only where it kept a task's work from running."""
+    return [task for task in tasks if not task.is_check or (task.flow and task.has_failed)]
 
 
 def _status(record: HistoryRecord) -> Status:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.recommendation import StepRecommendation
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import Training
 from gpucal_flow.sizing.advice.recommendation import Advice, advise, with_host_margin
@@ -122,6 +123,33 @@ def _in_doubt(need: Need, usage: Usage, doubt: Doubt, weaker: Need | None) -> Ne
         gpus=max(need.gpus, weaker.gpus),
         notes=(f"The estimate stands{', raised to what was seen' * (seen_gib > weaker.required_gib)}, because {why}.",),
     )
+
+
+def over_many_runs(need: Need, advice: StepRecommendation) -> Need:
+    """One task's need, sized for all that the step's recent runs needed. Without a good run, that can only raise it."""
+    shortages = tuple(reason.message for reason in advice.reasons if reason.id == "ran-out")
+    cpus, ram_mib = (_least(advice, resource, unit) for resource, unit in (("cpus", 1), ("memory_mib", 1024)))
+    is_sure = advice.runs and need.evidence == "measured"
+    least_gib = 0 if need.evidence != "measured" and not shortages else advice.gpu_memory_gib or 0
+    gpus = max(advice.gpus or 1, 1 if is_sure else need.gpus)
+    return replace(
+        need,
+        required_gib=least_gib if is_sure and least_gib else max(need.required_gib, least_gib),
+        gpus=gpus,
+        cpus=max(need.cpus or 0, cpus) or None,
+        ram_gib=max(need.ram_gib or 0, ram_mib / 1024) or None,
+        timing=need.timing if gpus == need.gpus else None,
+        notes=(*shortages, *need.notes),
+    )
+
+
+def _least(advice: StepRecommendation, resource: str, unit: int) -> float:
+    """What another host must have: less than is suggested, where a cut was only not worth a change."""
+    suggested, used = getattr(advice, resource), getattr(advice.used, resource)
+    wanted = 0 if used is None else with_host_margin(used / unit) * unit
+    is_kept = any(reason.resource in (resource, None) for reason in advice.reasons)
+    is_free = suggested == getattr(advice.requested, resource) and not is_kept and wanted
+    return float(min(suggested or wanted, wanted) if is_free else suggested or wanted)
 
 
 def on_gpus(need: Need, gpus: int) -> Need:

@@ -13,10 +13,13 @@ from gpucal_flow.loading import load
 from gpucal_flow.model.gpu_specs import gpus_named
 from gpucal_flow.model.plain import from_plain
 from gpucal_flow.result import Profile, recording_of
+from gpucal_flow.runs.history.model import FORMAT as HISTORY_FORMAT
+from gpucal_flow.runs.history.result import RunHistory
 from gpucal_flow.sizing.advice import needs
 from gpucal_flow.sizing.advice.needs import Need
 from gpucal_flow.sizing.advice.ranking import RANKS, Constraints, choose, is_meant, names_of
 from gpucal_flow.sizing.memory import estimate
+from gpucal_flow.sizing.pick import steps
 from gpucal_flow.sizing.pick.live_prices import live_offers
 from gpucal_flow.sizing.pick.result import Pick
 from gpucal_flow.sizing.pick.view import price_notes
@@ -40,8 +43,13 @@ class _Estimated(NamedTuple):
     splits: list[estimate.Split]
 
 
+# A mapping is a history.
+_Evidence = _Estimated | Profile | steps.ManyTasks | Mapping[str, object]
+
+
 def pick(
     *evidence: object,
+    step: str | None = None,
     vram_gib: Number = None,
     headroom_pct: Number = None,
     gpus: Number = None,
@@ -64,7 +72,9 @@ def pick(
 ) -> Pick:
     """Rank the machines that a job fits on. When nothing fits, the result has no candidates and says what to relax.
 
-    :param evidence: an estimate, a profile (or anything that `load` opens), or one of each
+    :param evidence: an estimate, measurements, or both. Those are profiles (or anything that `load` opens), a history,
+        or what `history` reads, such as `"TrainFlow/train"`, `"TrainFlow/latest"` or a folder
+    :param step: the step to size, where the measurements are of several
     :param vram_gib: the memory that each GPU must have; it overrides the evidence
     :param headroom_pct: added to that memory; 5 by default with `vram_gib`
     :param gpus: the fewest GPUs in an instance; by default, as many as were estimated or did work
@@ -107,7 +117,7 @@ def pick(
 
     given_gib = _optional("--vram-gib", vram_gib, 0.001, needs.MAX_GIB)
     opened = [_open(source) for source in evidence]
-    need = _need(opened, given_gib)
+    need = _need(opened, step, given_gib)
     # A measurement or a given size is of the job as it ran, and says nothing of its splitting.
     splits = opened[0].splits if len(opened) == 1 and isinstance(opened[0], _Estimated) and not given_gib else []
     # Estimates and measurements bring their own headroom.
@@ -123,11 +133,11 @@ def pick(
         ram_gib=need.ram_gib if min_ram_gib is None else constraints.min_ram_gib,
     )
     if need.timing:
-        steps = as_count("--total-steps", or_default("total_steps", total_steps, need.timing.steps), 10**12, lowest=1)
+        count = as_count("--total-steps", or_default("total_steps", total_steps, need.timing.steps), 10**12, lowest=1)
         is_whole_run = need.timing.is_whole_run or total_steps is not None
         if not is_whole_run and (budget_usd is not None or deadline_hours is not None):
             raise GpucalError("a budget or a deadline needs --total-steps: this profile is of only a part of the run")
-        need = replace(need, timing=replace(need.timing, steps=steps, is_whole_run=is_whole_run))
+        need = replace(need, timing=replace(need.timing, steps=count, is_whole_run=is_whole_run))
     else:
         timed = {"--total-steps": total_steps, "--budget-usd": budget_usd, "--deadline-hours": deadline_hours}
         _refuse_untimed({**timed, f"--rank {rank}": None if rank == "hour" else rank})
@@ -151,14 +161,21 @@ def pick(
     return Pick(choice, [*notes, *price_notes(listed, date.today())], defaults)
 
 
-def _need(opened: Sequence[_Estimated | Profile], given_gib: float | None) -> Need:
+def _need(opened: Sequence[_Evidence], step: str | None, given_gib: float | None) -> Need:
     estimates = [item.need for item in opened if isinstance(item, _Estimated)]
-    profiles = [item for item in opened if isinstance(item, Profile)]
-    if len(estimates) > 1 or len(profiles) > 1:
-        raise GpucalError("give at most one estimate and one profile")
+    tasks = [item for item in opened if isinstance(item, (Profile, steps.ManyTasks))]
+    histories = [item for item in opened if isinstance(item, Mapping)]
+    if len(estimates) > 1 or len(histories) + bool(tasks) > 1:
+        raise GpucalError("give at most one estimate, and either one history or the profiles of one step")
     need = estimates[0] if estimates else Need(given_gib, "given") if given_gib else None
-    for profile in profiles:
-        need = needs.from_profile(recording_of(profile), profile.findings, need)
+    if histories:
+        need = steps.need_of_history(histories[0], step, need)
+    elif len(tasks) == 1 and isinstance(tasks[0], Profile) and step is None:
+        need = needs.from_profile(recording_of(tasks[0]), tasks[0].findings, need)
+    elif tasks:
+        need = steps.need_of_tasks(tasks, step, need)
+    elif step is not None:
+        raise GpucalError("--step chooses among the steps of a flow, a folder or a history: give one")
     if need is None:
         raise GpucalError("give --vram-gib, an estimate or a profile")
     if given_gib and opened:
@@ -168,14 +185,18 @@ def _need(opened: Sequence[_Estimated | Profile], given_gib: float | None) -> Ne
     return need
 
 
-def _open(source: object) -> _Estimated | Profile:
+def _open(source: object) -> _Evidence:
     if isinstance(source, Profile):
         return source
+    if steps.names_many(source):
+        return steps.ManyTasks(source)
     if isinstance(source, (int, float)):
         raise GpucalError(f"a size is given by name: vram_gib={source}")
     if isinstance(source, (str, os.PathLike)) and os.path.exists(source):  # noqa: PTH110
         return _open_file(Path(source))
-    document = source.to_dict() if isinstance(source, estimate.Estimate) else source
+    document = source.to_dict() if isinstance(source, (estimate.Estimate, RunHistory)) else source
+    if isinstance(document, Mapping) and document.get("format") == HISTORY_FORMAT:
+        return document
     if isinstance(document, Mapping) and document.get("format") == estimate.FORMAT:
         return _Estimated(needs.from_estimate(document), _splits(document))
     if isinstance(document, Mapping) and "model_type" in document:
@@ -191,7 +212,7 @@ def _splits(document: Mapping[str, object]) -> list[estimate.Split]:
     return splits
 
 
-def _open_file(path: Path) -> _Estimated | Profile:
+def _open_file(path: Path) -> _Evidence:
     try:
         document = files.read_document(path)
         if isinstance(document, Mapping):
