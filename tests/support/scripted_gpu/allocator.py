@@ -44,7 +44,15 @@ class CachingAllocator:
             self.retries += 1
             self.empty_cache()
         if self.reserved + size > self._capacity:
-            raise RuntimeError(f"CUDA out of memory. Tried to allocate {size / 2**30:.2f} GiB.")
+            raise RuntimeError(self._out_of_memory(size))
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         self._on_reserved(self.reserved)
+
+    def _out_of_memory(self, size):
+        """In the form of torch's own message."""
+        amounts = (size, self._capacity, self._capacity - self.reserved, self.allocated, self.reserved - self.allocated)
+        return (
+            "CUDA out of memory. Tried to allocate {}. GPU 0 has a total capacity of {} of which {} is free. Of the "
+            "allocated memory {} is allocated by PyTorch, and {} is reserved by PyTorch but unallocated."
+        ).format(*(f"{n / 2**30:.2f} GiB" if n > 2**30 else f"{n / 2**20:.2f} MiB" for n in amounts))
