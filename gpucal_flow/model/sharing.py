@@ -5,12 +5,16 @@ import re
 from typing import Any
 
 from gpucal_flow.model.codec import Document
+from gpucal_flow.model.failure import LINE_LEAD
 from gpucal_flow.util.secrets import without_secrets
 
 _UUID = re.compile(r"(GPU|MIG)-(?!redacted)[0-9A-Za-z][0-9A-Za-z:./-]*")
 # Keys whose text, or whose entries' text, may quote an exception or a URL.
 _FREE_TEXT = ("error", "text", "detail", "message", "gaps", "gap", "notes", "artifact", "samples_path", "path")
 _NAMES_NODES = (*_FREE_TEXT, "name", "host", "hosts", "subject", "title", "action", "waiting_for", "idle", "label")
+# By a finding's id, where its message begins to quote the code.
+_CODE_LEADS = {"hang": " Stacks: ", "failure-cause": LINE_LEAD}
+_CODE_EVIDENCE = ("file", "line", "function")
 # As a shell exits when it cannot run a command, whose "name" may then be a whole command line.
 _NEVER_STARTED = ("exit code 126", "exit code 127")
 
@@ -39,6 +43,7 @@ def redacted(document: Document) -> Document:
 
     Secrets are blanked too, because older releases stored exceptions as they were.
     """
+    document = _without_code(document)
     if document.get("error") in _NEVER_STARTED and not document["context"]["orchestrator"]:
         document = {**document, "context": {**document["context"], "task": "command"}}
     host = document["host"]["name"]
@@ -72,6 +77,20 @@ def redacted(document: Document) -> Document:
         return _UUID.sub(lambda found: f"GPU-redacted-{digest(found[0])}", value)
 
     return dict(hide(document))
+
+
+def _without_code(document: Document) -> Document:
+    """Without all that was read from stacks and source files."""
+
+    def cut(finding: Document) -> Document:
+        if not (lead := _CODE_LEADS.get(finding["id"])):
+            return finding
+        evidence = {key: value for key, value in finding["evidence"].items() if key not in _CODE_EVIDENCE}
+        return {**finding, "message": finding["message"].partition(lead)[0], "evidence": evidence}
+
+    findings = [cut(finding) for finding in document["findings"] if finding["id"] != "idle-line"]
+    root_error = document.get("root_error") and {**document["root_error"], "frame": None}
+    return {**document, "findings": findings, "idle_lines": [], "stacks": [], "root_error": root_error}
 
 
 def digest(text: str, length: int = 12) -> str:

@@ -10,13 +10,15 @@ from gpucal_flow.sizing.advice.host_usage import LOADER_FINDINGS
 from gpucal_flow.sizing.advice.usage import is_a_fault
 
 # By a finding's id, the action that is left of its own.
-_NO_MORE_GPU_MEMORY = {"memory-underused": None, "sms-idle": FUSE_KERNELS}
-_NO_MORE_RAM = dict.fromkeys((*LOADER_FINDINGS, "pin-memory"))
+_NO_MORE_GPU_MEMORY = {"memory-underused": None, "batch-of-one": None, "sms-idle": FUSE_KERNELS}
+_NO_MORE_RAM = dict.fromkeys((*LOADER_FINDINGS, "pin-memory", "idle-line"))
+_ONE_FIX_FOR_MEMORY = dict.fromkeys(("memory-near-limit", "memory-fragmented", "memory-leak"))
 _NO_CUT = {**_NO_MORE_GPU_MEMORY, "gpu-unused": SPREAD_THE_WORK, "gpu-idle": None}
 
 # By a finding's id and, for a failure, its cause.
 _RULED_OUT_BY: dict[tuple[str, object], Mapping[str, str | None]] = {
-    ("hang", None): _NO_CUT,
+    ("hang", None): {**_NO_CUT, "idle-line": None},
+    ("batch-of-one", None): {"memory-underused": None},
     ("memory-leak", None): _NO_MORE_GPU_MEMORY,
     ("failure-cause", None): _NO_CUT,
     ("failure-cause", "host-out-of-memory"): _NO_MORE_RAM,
@@ -28,7 +30,8 @@ def without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
     """The findings without contradicted actions. The one about a failure, or about running out, keeps its own."""
     keys = [(finding.id, cause) for finding in findings for cause in (None, finding.evidence.get("cause"))]
     actions = {name: action for key in keys for name, action in _RULED_OUT_BY.get(key, {}).items()}
-    if any(finding.id == "failure-cause" and finding.evidence.get("fragmented_mib") for finding in findings):
-        actions["memory-near-limit"] = None
+    causes = [finding.evidence for finding in findings if finding.id == "failure-cause"]
+    if any(cause.get("likely_reason") or cause.get("fragmented_mib") for cause in causes):
+        actions |= _ONE_FIX_FOR_MEMORY
     actions |= _NO_CUT if any(map(is_a_fault, findings)) else {}
     return [replace(one, action=actions[one.id]) if one.id in actions and one.action else one for one in findings]

@@ -50,7 +50,7 @@ def gpu_idle(recording: Recording) -> Iterator[Finding]:
 def _idle_action(recording: Recording) -> str:
     usage, unit = usage_of(recording), unit_of_work(recording.context)
     if recording.training and recording.training.set_up.device == "cpu":
-        action = "The optimizer's parameters are on the CPU: move the model to the GPU."
+        action = "The model's parameters are on the CPU: move the model to the GPU."
     elif not usage.working:
         action = "Check that the model and its inputs are moved to the GPU."
     else:
