@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpucal_flow.model.set_up import SetUp
-from gpucal_flow.model.training import Rank, Region, Training, peers
+from gpucal_flow.model.training import Inference, Rank, Region, Training, peers
 from gpucal_flow.workload.regions import MAX_NAMES
 
 
@@ -18,6 +18,7 @@ def merged(snapshots: Sequence[Training], duration_s: float) -> Training | None:
     # A slow rank's peers spend its delay waiting in their backward pass, so that is left out of the order.
     usual = sorted(job, key=lambda rank: (rank.mean_s or 0) - rank.phases_s.get("backward", 0))[(len(job) - 1) // 2]
     return Training(
+        kind=usual.kind,
         count=max(rank.count for rank in job),
         mean_s=usual.mean_s,
         p50_s=usual.p50_s,
@@ -31,10 +32,22 @@ def merged(snapshots: Sequence[Training], duration_s: float) -> Training | None:
         peak_allocated_mib=max(_known(ranks, "peak_allocated_mib"), default=None),
         peak_reserved_mib=max(_known(ranks, "peak_reserved_mib"), default=None),
         allocation_retries=max(map(int, _known(ranks, "allocation_retries")), default=None),
+        inference=_inference(usual, job),
         ranks=ranks,
         regions=regions,
         set_up=next((one.set_up for one in snapshots if usual in one.ranks), SetUp()),
         gap=gap,
+    )
+
+
+def _inference(usual: Rank, job: Sequence[Rank]) -> Inference | None:
+    """The usual rank's, with the items and tokens of them all."""
+    parts = [rank.inference for rank in job if rank.inference]
+    return usual.inference and replace(
+        usual.inference,
+        items=sum(part.items for part in parts),
+        tokens=sum(part.tokens or 0 for part in parts) or None,
+        tokens_per_s=round(sum(part.tokens_per_s or 0 for part in parts), 3) or None,
     )
 
 

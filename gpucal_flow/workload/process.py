@@ -99,7 +99,7 @@ class Follower:
         return Training(
             ranks=[rank] if rank.count or rank.peak_reserved_mib else [],
             regions=self.tracker.regions(),
-            set_up=hooks.observer.set_up if hooks else SetUp(),
+            set_up=hooks.set_up if hooks else SetUp(),
             gap=hooks.gap if hooks else None,
         )
 
