@@ -81,7 +81,9 @@ def parse_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Options:
     settings = resolve_settings(**{name: kwargs.get(name) for name in ("samples_path", *RUN_OPTIONS)})
     artifacts = (f"{prefix}num_gpus", f"{prefix}data") if wanted else None
     autosize, retry_by_cause = (as_flag(name, kwargs.get(name) or False) for name in ("autosize", "retry_by_cause"))
-    return Options(settings, artifacts, _check(kwargs), baseline == "last", autosize, retry_by_cause)
+    return Options(
+        settings, artifacts, _check(kwargs), baseline == "last", autosize and not settings.disabled, retry_by_cause
+    )
 
 
 def importable_name(function: Callable[..., Any]) -> str:
