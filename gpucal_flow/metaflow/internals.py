@@ -36,7 +36,8 @@ class DirectCard:
         store = self._decorator._flow_datastore
         root = CardDatastore.get_storage_root(store.TYPE)
         cards = FlowDataStore(store.flow_name, None, storage_impl=type(store._storage_impl), ds_root=root)
-        self._store = CardDatastore(cards, pathspec=current.pathspec)
+        self._store_of: Callable[[str], Any] = lambda pathspec: CardDatastore(cards, pathspec=pathspec)
+        self._flow, self._store = flow, self._store_of(current.pathspec)
         inspect.signature(self._store.save_card).bind(self._uuid, card_type, "", card_id=self._id)
         inspect.signature(self._store.save_data).bind(self._uuid, card_type, {}, card_id=self._id)
         _keep_temporary_files_apart(self._store)
@@ -57,6 +58,17 @@ class DirectCard:
             store.save_data(self._uuid, self._type, {**update, "data": json.loads(data)}, card_id=self._id)
         else:
             save([(path, io.BytesIO(f'{json.dumps(update)[:-1]}, "data": {data}}}'.encode()))], overwrite=True)
+
+    def peers_cards(self) -> list[Any]:
+        """In a @parallel step's first node: the payload of each card that the other nodes have written."""
+        from metaflow.plugins.cards.exception import CardNotPresentException
+
+        found = []
+        for task in getattr(self._flow, "_control_mapper_tasks", ())[1:]:
+            store = self._store_of(f"{current.flow_name}/{task}")
+            with contextlib.suppress(CardNotPresentException, ValueError):
+                found += [store.get_card_data(path)["data"] for path in store.extract_data_paths(self._type)]
+        return found
 
     def write_page(self, page: str) -> None:
         self._store.save_card(self._uuid, self._type, page, card_id=self._id)

@@ -28,8 +28,17 @@ def task_context(flow: Any, requested: dict[str, Any], artifact: str | None) -> 
         requests=[resources.request(one.name, one.given, in_source=one.in_source) for one in decorators],
         parameters=_parameter_hashes(flow),
         task_count=math.prod(split.count or 1 for split in splits) if splits else None,
+        **_place_in_job(splits),
         **requested,
     )
+
+
+def _place_in_job(splits: list[internals.ForeachSplit] | None) -> dict[str, Any]:
+    """For a node of a @parallel step. Inside a foreach, each branch is a job of its own."""
+    if not splits or not current.get("is_parallel"):
+        return {}
+    job_id = "/".join([current.pathspec.rpartition("/")[0], *(str(split.index) for split in splits[:-1])])
+    return {"job_id": job_id, "node_index": current.parallel.node_index, "node_count": splits[-1].count}
 
 
 def _parameter_hashes(flow: Any) -> dict[str, str]:

@@ -183,4 +183,8 @@ def _card_writer(flow: Any) -> Callable[[Profile], None]:
         public = current.card.get(type=CARD_TYPE)[0]
         return lambda profile: public.refresh(json.loads(card_text_of(profile).json), force=True)
     card.register()
+    if current.get("is_parallel") and not current.parallel.node_index:
+        from gpucal_flow.metaflow.job_card import job_card_writer
+
+        return job_card_writer(card.write, card.peers_cards)
     return lambda profile: card.write(card_text_of(profile))
