@@ -50,6 +50,7 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
         tables=[table for table in tables if table.rows],
         folded=sections.folded(recording, findings, totals, outliers),
         phases=training.phase_shares(recording),
+        phases_title=f"The mean {tiles.words_for(recording.training).step}",
         bands=[*training.bands(recording), *charts.bands(totals)],
         next_time=next_time(analysis.recommendation) if analysis.recommendation and not is_too_early else None,
         error=shown_error(recording.error),

@@ -50,7 +50,7 @@ def kind_of(finding: Finding) -> tuple[object, ...]:
 
 def _is_shown(finding: Finding, totals: Totals) -> bool:
     """A run that cannot be judged gets no tips."""
-    is_a_tip = finding.status == "info" and finding.topic == "usage"
+    is_a_tip = finding.status == "info" and finding.topic == "usage" and finding.action
     return finding.status not in ("pass", "skipped") and not finding.optional and not (is_a_tip and totals.too_short)
 
 

@@ -19,7 +19,11 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
     lines.append((None, " | ".join(f"{tile.label}: {tile.value}" for tile in report.tiles)))
     if report.phases:
         lines.append(
-            (None, "The mean step: " + ", ".join(f"{part.label} {part.text}" for part in report.phases if part.share))
+            (
+                None,
+                f"{report.phases_title}: "
+                + ", ".join(f"{part.label} {part.text}" for part in report.phases if part.share),
+            )
         )
     if not any(note.in_headline for note in report.notes):
         lines.append((report.status, f"[{report.status}] {report.headline}"))

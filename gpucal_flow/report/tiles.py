@@ -1,10 +1,12 @@
 """The key figures under the headline."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpucal_flow.model.ownership import cards_of, task_devices
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.model.totals import Totals
+from gpucal_flow.model.training import Training
 from gpucal_flow.report.view import Tile
 from gpucal_flow.util import wording
 
@@ -12,6 +14,18 @@ NO_VALUE = "unknown"
 _WORTH_SAYING_PCT = 1.0
 # Pauses raise the mean step, which the phases add up to, and leave the median.
 _MEAN_DIFFERS = 0.05
+
+
+class LoopWords(NamedTuple):
+    step: str
+    samples: str
+
+
+_LOOP_WORDS = {"training": LoopWords("step", "samples"), "inference": LoopWords("batch", "items")}
+
+
+def words_for(training: Training | None) -> LoopWords:
+    return _LOOP_WORDS[training.kind if training else "training"]
 
 
 def choose(recording: Recording, totals: Totals) -> list[Tile]:
@@ -105,10 +119,16 @@ def _training_tiles(recording: Recording, totals: Totals) -> list[Tile]:
     training, step_s = recording.training, totals.step_time_s
     if not training or step_s is None or training.p90_s is None:
         return []
-    rate = f", {wording.rate(training.samples_per_s)} samples/s" if training.samples_per_s else ""
+    words = words_for(training)
+    rate = f", {wording.rate(training.samples_per_s)} {words.samples}/s" if training.samples_per_s else ""
     mean_s = training.mean_s or step_s
     mean = f"mean {wording.brief(mean_s)}, " if abs(mean_s - step_s) > _MEAN_DIFFERS * step_s else ""
-    tiles = [Tile("Step", wording.brief(step_s), f"median; {mean}p90 {wording.brief(training.p90_s)}{rate}")]
+    tiles = [
+        Tile(words.step.title(), wording.brief(step_s), f"median; {mean}p90 {wording.brief(training.p90_s)}{rate}")
+    ]
+    if (inference := training.inference) and inference.tokens_per_s:
+        padding = "" if inference.padding_share is None else f"{inference.padding_share:.0%} of the input was padding"
+        tiles.append(Tile("Tokens", f"{wording.rate(inference.tokens_per_s)}/s", padding))
     if totals.mfu is not None:
         note = f"{'estimated, ' if totals.mfu_is_estimate else ''}of the {totals.mfu_precision} peak"
         tiles.append(Tile("MFU", f"{totals.mfu:.0%}", note))

@@ -166,6 +166,7 @@ class Report:
     next_time: NextTime | None = None
     error: str | None = None
     """What the work ended with, if it failed."""
+    phases_title: str = "The mean step"
     idle_lines: list[CodeRow] = field(default_factory=list)
     stacks: list[StackRow] = field(default_factory=list)
     outliers: list[int] | None = None

@@ -43,6 +43,14 @@ def test_the_culprit_comes_first_and_is_at_the_users_own_line():
     assert "rank 9 (culprit)  train.py:61 in next_batch, calling get (queue.py)" in str(profile)
 
 
+def test_inference_is_told_in_batches_items_and_tokens():
+    profile = cards.everything()
+    tiles = {tile.label: tile for tile in report_of(profile).tiles}
+    assert ("Step" in tiles, tiles["Batch"].value, tiles["Batch"].note.endswith("items/s")) == (False, "246 ms", True)
+    assert (tiles["Tokens"].value, tiles["Tokens"].note) == ("16,650/s", "12% of the input was padding")
+    assert "The mean batch: data 150 ms" in str(profile)
+
+
 def test_deep_stacks_keep_the_users_frames_and_fit_an_xcom_value():
     def deep(rank):
         frames = [Frame(f"library/{'module/' * 8}{rank}.py", line, "call" * 8) for line in range(23)]

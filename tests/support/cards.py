@@ -7,6 +7,7 @@ from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.hang import Frame, Stack
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recording import Context
+from gpucal_flow.model.training import Inference
 from gpucal_flow.result import Profile, judge, recording_of
 from tests.support import loops, multinode, nodes, simulation
 
@@ -71,7 +72,9 @@ def job(count, gpus=8, odd=(), lost=(), **options):
 def everything():
     """Two nodes, with batches, idle lines and a hang."""
     merged = job(2, odd=[1], phases={"data": 0.15})
-    recording = replace(recording_of(merged), idle_lines=IDLE_LINES, stacks=STACKS)
+    inference = Inference(items=6400, tokens=819_200, tokens_per_s=16_650, padding_share=0.12)
+    batches = replace(recording_of(merged).training, kind="inference", inference=inference)
+    recording = replace(recording_of(merged), training=batches, idle_lines=IDLE_LINES, stacks=STACKS)
     hang = Finding(
         "hang",
         "warn",

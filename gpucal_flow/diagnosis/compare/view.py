@@ -7,6 +7,7 @@ from gpucal_flow.diagnosis.compare.measures import Measure
 from gpucal_flow.diagnosis.compare.regressions import KINDS, Outcome, difference
 from gpucal_flow.model.findings import Status, overall_status
 from gpucal_flow.report.build import SIMULATED
+from gpucal_flow.report.tiles import words_for
 from gpucal_flow.report.view import Note, Report, Section, Tile, headlined
 from gpucal_flow.util import wording
 
@@ -73,7 +74,10 @@ def _speed_up(outcome: Outcome) -> SpeedUp | None:
     speeds = [by_key[key] for key in ("samples_per_s", "step_time_s")]
     best = next((measure for measure in speeds if measure.verdict != "unknown"), None)
     if best and best.verdict == "improved" and best.before and best.after:
-        say, unit = KINDS[best.key].say, " a step" if best.key == "step_time_s" else ""
+        say, unit = (
+            KINDS[best.key].say,
+            f" a {words_for(outcome.after.training).step}" if best.key == "step_time_s" else "",
+        )
         times = max(best.before, best.after) / min(best.before, best.after)
         return SpeedUp(times, f"{say(best.after)}{unit}, against {say(best.before)}")
     old_s, new_s = outcome.before.duration_s, outcome.after.duration_s

@@ -34,12 +34,12 @@ function stacksOf(stacks) {
   return rows.length > 0 && html("div", { class: "stacks" }, html("h3", {}, "Where it is stuck"), withRestFolded("stacks", "stack", rows, (some) => some));
 }
 
-function phaseBar(phases) {
+function phaseBar({ phases = [], phases_title: title = "The mean step" }) {
   const colour = (index) => seriesClass([1, 0, 4, 2, 7][index % 5]);
   return phases.length > 0 && html("div", { class: "phases" },
-    html("div", { class: "stack", role: "img", "aria-label": "Where a step's time goes" },
+    html("div", { class: "stack", role: "img", "aria-label": `${title}, by phase` },
       phases.map((part, index) => html("span", { class: colour(index), style: `flex-grow:${Number(part.share)}` }))),
-    html("span", { class: "muted" }, "The mean step"),
+    html("span", { class: "muted" }, title),
     phases.map((part, index) => part.share > 0 && html("span", {},
       html("span", { class: `swatch ${colour(index)}` }), `${part.label} `, html("span", { class: "muted" }, part.text))));
 }

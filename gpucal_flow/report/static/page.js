@@ -98,7 +98,7 @@ function firstScreen({ report, error }) {
     tilesOf(report.tiles),
     stacksOf(report.stacks ?? []),
     idleLines(report.idle_lines ?? []),
-    phaseBar(report.phases ?? []),
+    phaseBar(report),
     html("div", { class: "others" },
       otherNotes(notes),
       advice && fold("next", [html("b", {}, "Next time: "), advice.sentence], sectionBody(advice.details))));
