@@ -25,6 +25,8 @@ def test_the_flow_names_the_nodes_to_use(driver, tmp_path, monkeypatch):
     flow = Flow(tmp_path, "")
     (tmp_path / "flow.py").write_text((EXAMPLES / "fleet_flow.py").read_text())
     assert "Use ['gpu01']; leave out []" in flow.run()
+    (node,) = flow.ask("run.data.gpu_fleet")["nodes"]
+    assert (node["gpus"], list(node["sources"])) == (4, ["task-0", "task-1", "task-2"])
 
 
 def test_the_slurm_job_trains_on_the_nodes_that_pass(tmp_path):
