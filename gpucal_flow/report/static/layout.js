@@ -15,7 +15,12 @@ function answer({ status, headline }, ...content) {
 
 // A link only ever leads to a place in this file.
 function linked(link, ...content) {
-  return link ? html("a", { href: `#${encodeURIComponent(link)}` }, content) : content;
+  return link ? html("a", { href: hashOf(link) }, content) : content;
+}
+
+// encodeURIComponent refuses half of a surrogate pair, which a name may hold.
+function hashOf(id) {
+  return `#${encodeURIComponent(id.replace(/\p{Surrogate}/gu, "\ufffd"))}`;
 }
 
 function tilesOf(tiles) {

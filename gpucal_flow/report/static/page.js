@@ -17,7 +17,7 @@ function showProfile(profile, state = null) {
 
 // A run's file also has its tasks' pages, and the address says which is shown.
 function shownProfile() {
-  return page.profile.pages?.find(({ id }) => `#${encodeURIComponent(id)}` === location.hash) ?? page.profile;
+  return page.profile.pages?.find(({ id }) => hashOf(id) === location.hash) ?? page.profile;
 }
 
 function stateOf(profile) {
