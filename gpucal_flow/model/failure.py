@@ -1,6 +1,6 @@
 """What is kept of the work's failure: two lines without secrets, and a few figures. Field names are stored keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # In the finding's message, what comes after this names the line, and is cut off with `RootError.frame`.
 LINE_LEAD = " The line was "
@@ -42,3 +42,7 @@ class Failure:
     error: str
     """The outermost exception's first line, or the exit code."""
     root: RootError | None = None
+
+    def without_line(self) -> "Failure":
+        """For `stacks=False`."""
+        return replace(self, root=self.root and replace(self.root, frame=None))

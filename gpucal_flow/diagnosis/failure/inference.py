@@ -1,7 +1,7 @@
 """Infers the cause of a failure from its error, readings and findings. The most severe sign decides, not the last."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpucal_flow.diagnosis.failure.root_error import root_of_line
 from gpucal_flow.diagnosis.failure.signatures import BY_ID, Signature
@@ -10,13 +10,12 @@ from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.findings import Finding, overall_status, ranked
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Device, Measured, Recording
+from gpucal_flow.sizing.advice.resize import has_less_memory
 from gpucal_flow.util.wording import duration, gib
 
 _FULL_SHARE = 0.9
 # A launcher may take this long to end the other ranks, and the killed one's memory is free meanwhile.
 _LAST_S = 45.0
-# PyTorch's allocator is fragmented when it holds this much that no tensor uses: a share of all, and at least.
-_FRAGMENTED_SHARE, _MIN_FRAGMENTED_MIB = 0.1, 1024
 # Faults that end a job. A slowdown or a poor link makes it late, and does not make it fail.
 _FATAL_CHECKS = ("device-lost", "xid", "kernel-log", "ecc-uncorrected", "recovery-action", "gpu-links")
 # These keep CUDA from starting, so they explain only an error of CUDA's.
@@ -59,7 +58,8 @@ class InferredCause:
     subject: str | None = None
     because: str | None = None
     action: str | None = None
-    """These two replace the cause's own."""
+    retry_helps: str | None = None
+    """These three replace the cause's own."""
     evidence: dict[str, float | str | None] = field(default_factory=dict)
 
 
@@ -70,7 +70,13 @@ def failed_run(recording: Recording, findings: Sequence[Finding]) -> FailedRun:
 
 
 def infer_cause(run: FailedRun) -> InferredCause:
-    return next(filter(None, (detect(run) for detect in _DETECTORS)))
+    inferred = next(filter(None, (detect(run) for detect in _DETECTORS)))
+    context = run.recording.context
+    if inferred.cause == "host-out-of-memory" and context.autosize and has_less_memory(context):
+        written = f"{context.autosize.written_memory_mib:,.0f} MiB"
+        action = f"Autosize had cut its memory. A retry and the next runs get the {written} that you wrote."
+        return replace(inferred, action=action, retry_helps="yes")
+    return inferred
 
 
 def _is_new(finding: Finding) -> bool:
@@ -89,21 +95,26 @@ def _fatal_fault(run: FailedRun) -> InferredCause | None:
     return _from_finding("hardware-fault", run.faults[0]) if run.faults and run.faults[0].status == "fail" else None
 
 
-def _fragmentation(run: FailedRun) -> InferredCause | None:
-    figures = run.root.figures_mib if run.root and run.matches("cuda-out-of-memory") else {}
-    if not {"allocated", "unallocated"} <= figures.keys():
+def _gpu_out_of_memory(run: FailedRun) -> InferredCause | None:
+    if run.root is None or not run.matches("cuda-out-of-memory", "xla-out-of-memory"):
         return None
-    allocated, spare = figures["allocated"], figures["unallocated"]
-    would_fit = figures.get("requested", 0) <= spare + figures.get("free", 0)
-    if not would_fit or spare < max(_MIN_FRAGMENTED_MIB, _FRAGMENTED_SHARE * (allocated + spare)):
+    from gpucal_flow.diagnosis.failure.out_of_memory import explain  # other tasks do not pay for the import
+
+    message, evidence, fix = explain(run.recording, run.findings, run.root)
+    if "tensors_mib" not in evidence:
+        message = f"{_gpu_peak(run.recording)} {message}".strip() or "The work's own error says so."
+    inferred = InferredCause("gpu-out-of-memory", message, evidence=evidence)
+    if fix is None:
+        return inferred
+    retry_helps = "unknown" if fix.reason == "other-processes" else None  # they may be gone by then
+    return replace(inferred, because=fix.because, action=fix.action, retry_helps=retry_helps)
+
+
+def _pod_ended(run: FailedRun) -> InferredCause | None:
+    if run.signature is None or not run.signature.id.startswith("pod-"):
         return None
-    return InferredCause(
-        "gpu-out-of-memory",
-        f"Tensors held {gib(allocated)} GiB. PyTorch had reserved {gib(spare)} GiB more, in blocks too small to use.",
-        because="the GPU ran out of memory through fragmentation",
-        action="First set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed sizes.",
-        evidence={"fragmented_mib": spare},
-    )
+    subject = run.recording.host.name if run.signature.cause == "host-out-of-memory" else None
+    return InferredCause(run.signature.cause, "Kubernetes says so.", subject)
 
 
 def _explicit_error(run: FailedRun) -> InferredCause | None:
@@ -114,7 +125,8 @@ def _explicit_error(run: FailedRun) -> InferredCause | None:
         return _shared_memory(run.recording)
     reading = _READINGS[cause](run.recording) if cause in _READINGS else ""
     subject = run.recording.host.name if cause == "host-out-of-memory" else None
-    return InferredCause(cause, reading or "The work's own error says so.", subject)
+    retry_helps = "unknown" if run.matches("vllm-free-memory") else None  # the other processes may be gone by then
+    return InferredCause(cause, reading or "The work's own error says so.", subject, retry_helps=retry_helps)
 
 
 def _host_memory(run: FailedRun) -> InferredCause | None:
@@ -210,7 +222,8 @@ def _fallback(run: FailedRun) -> InferredCause:
 
 _DETECTORS: tuple[Callable[[FailedRun], InferredCause | None], ...] = (
     _fatal_fault,
-    _fragmentation,
+    _gpu_out_of_memory,
+    _pod_ended,
     _explicit_error,
     _host_memory,
     _non_fatal_xid,

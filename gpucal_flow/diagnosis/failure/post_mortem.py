@@ -28,8 +28,9 @@ def _finding(run: FailedRun, inferred: InferredCause) -> Finding:
     because = inferred.because or cause.because
     title += f", most likely because {because}" if because else "; the cause is unknown"
     action = inferred.action or (signature.action if signature and signature.cause == inferred.cause else None)
-    retry = "" if inferred.cause == "exception" else RETRY_ADVICE.get(cause.retry_helps, "")
-    evidence = {"cause": inferred.cause, "retry_helps": cause.retry_helps, **inferred.evidence}
+    retry_helps = inferred.retry_helps or cause.retry_helps
+    retry = "" if inferred.cause == "exception" else RETRY_ADVICE.get(retry_helps, "")
+    evidence = {"cause": inferred.cause, "retry_helps": retry_helps, **inferred.evidence}
     evidence |= {"signature": signature.id} if signature else {}
     evidence |= {"rank": root.rank} if root and root.rank is not None else {}
     message, action = f"{_quoted(run)} {inferred.message}".strip(), f"{retry} {action or cause.action}".strip()

@@ -5,10 +5,12 @@ import re
 import subprocess
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpucal_flow.diagnosis.failure.signatures import SIGNATURES, Signature
-from gpucal_flow.diagnosis.failure.tracebacks import Call, ErrorReport, error_reports, was_retried
+from gpucal_flow.diagnosis.failure.torch_message import REQUEST, figures_in
+from gpucal_flow.diagnosis.failure.tracebacks import ErrorReport, TracebackFrame, error_reports, was_retried
 from gpucal_flow.model.failure import Failure, RootError
 from gpucal_flow.util.errors import describe, message_of, one_line
 from gpucal_flow.util.secrets import without_quoted_commands
@@ -19,20 +21,13 @@ MAX_OUTPUT_CHARS = 256 * 1024
 MAX_EXCEPTIONS = 64
 # Ended from outside by SIGINT, SIGKILL or SIGTERM, or by a segmentation fault: what it printed was not the reason.
 _SIGNAL_EXIT_CODES = (130, 137, 139, 143)
-_SIZE = r"(\d{1,12}(?:\.\d+)?) (bytes|[KMG]iB)"
-_MIB = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
-_FIGURES = {
-    "requested": rf"Tried to allocate {_SIZE}",
-    "free": rf"{_SIZE} (?:is )?free",
-    "allocated": rf"{_SIZE} is allocated by PyTorch",
-    "unallocated": rf"{_SIZE} is reserved by PyTorch but unallocated",
-}
 
 
 class _ErrorCandidate(NamedTuple):
     report: ErrorReport
     signature: Signature | None
     line: str
+    frames: Sequence[TracebackFrame] = ()
 
     @property
     def is_symptom(self) -> bool:
@@ -49,7 +44,7 @@ def failure_of(error: BaseException | None) -> Failure | None:
         return None
     root = None
     with contextlib.suppress(Exception):
-        found = [candidate for link in _chain(error) if (candidate := _best(_reports_of(link)))]
+        found = [candidate for link in _chain(error) if (candidate := _candidate_of(link))]
         root = _stored(min(reversed(found), key=lambda candidate: candidate.priority, default=None))
     return Failure(describe(error), root)
 
@@ -74,15 +69,24 @@ def _chain(error: BaseException) -> list[BaseException]:
         members = getattr(link, "exceptions", ())
         earlier = link.__cause__
         if earlier is None and link.__context__ is not None and not link.__suppress_context__:
-            earlier = None if was_retried(_calls(link.__context__), _calls(link)) else link.__context__
+            earlier = None if was_retried(_frames(link.__context__), _frames(link)) else link.__context__
         for other in (earlier, *(members if isinstance(members, (tuple, list)) else ())):
             if len(chain) < MAX_EXCEPTIONS and isinstance(other, BaseException) and all(other is not e for e in chain):
                 chain.append(other)
     return chain
 
 
-def _calls(error: BaseException) -> list[Call]:
-    return [(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)]
+def _frames(error: BaseException) -> list[TracebackFrame]:
+    walked = traceback.walk_tb(error.__traceback__)
+    return [TracebackFrame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walked]
+
+
+def _candidate_of(error: BaseException) -> _ErrorCandidate | None:
+    """A traceback that it quotes, such as a worker's, is nearer to the fault than its own."""
+    candidate = _best(_reports_of(error))
+    if candidate and not candidate.frames and not isinstance(error, subprocess.CalledProcessError):
+        return candidate._replace(frames=_frames(error))
+    return candidate
 
 
 def _reports_of(error: BaseException) -> list[ErrorReport]:
@@ -126,14 +130,22 @@ def _candidate(report: ErrorReport) -> _ErrorCandidate | None:
     text = "\n".join(report.lines)
     for signature in SIGNATURES:
         if match := re.search(signature.pattern, text, re.MULTILINE):
-            return _ErrorCandidate(report, signature, report.lines[text.count("\n", 0, match.end())])
+            line = report.lines[text.count("\n", 0, match.end())]
+            if signature.id == "cuda-out-of-memory":  # DataParallel names the error first, and quotes it further down
+                line = next((one for one in report.lines if re.search(REQUEST, one)), line)
+            return _ErrorCandidate(report, signature, line, report.tracebacks.get(line, ()))
     return _ErrorCandidate(report, None, report.heading) if report.heading else None
 
 
 def _stored(candidate: _ErrorCandidate | None) -> RootError | None:
     if candidate is None:
         return None
-    report, signature, line = candidate
-    sizes = {name: re.search(pattern, line) for name, pattern in _FIGURES.items()}
-    figures = {name: round(float(size[1]) * _MIB[size[2]], 2) for name, size in sizes.items() if size}
-    return RootError(one_line(" ".join(line.split())), signature.id if signature else None, report.rank, figures)
+    report, signature, line, frames = candidate
+    root = RootError(
+        one_line(" ".join(line.split())), signature.id if signature else None, report.rank, figures_in(line)
+    )
+    if frames and signature and signature.cause == "gpu-out-of-memory":
+        from gpucal_flow.diagnosis.failure.places import phase_of, users_line  # other tasks do not pay for the import
+
+        return replace(root, phase=phase_of(frames), frame=users_line(frames))
+    return root

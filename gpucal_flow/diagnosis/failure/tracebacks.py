@@ -1,7 +1,8 @@
-"""Splits a program's output into the errors that it reports, without their frames and source lines."""
+"""Splits a program's output into the errors that it reports, without their source lines."""
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # A line is cut here. PyTorch's out-of-memory message, which lists the GPU's processes, is the longest that matters.
 MAX_LINE_CHARS = 4000
@@ -15,7 +16,7 @@ _GROUP_MARGIN = r"^ *[|+] "
 _HEADER = r"Traceback \(most recent call last\)"
 _CHAINED = r"The above exception was the direct cause|^ *(\+-)?\+-+ (\d+|\.\.\.) -+$|^ *\+-{20,}$"
 _HANDLING = r"During handling of the above exception"
-_FRAME = r'File "(?P<file>[^"]*)", line \d+(?:, in (?P<function>.*))?'
+_FRAME = r'File "(?P<file>[^"]*)", line (?P<line>\d{1,9})\d*(?:, in (?P<function>.*))?'
 # Native frames, rich's boxes, and the stack in Metaflow's timeout message.
 _OTHER_FRAMES = r"^\s*(frame #\d|[│╭╰]|>  )"
 _EXCEPTION = r"[\w.]{0,200}((Error|Exception)(: |$)|\.[A-Z]\w+: )"
@@ -31,8 +32,11 @@ _TRAILER = r"CUDA|cudaError|HIP|AMD_SERIALIZE|^E\d{4} |^make(\[\d+\])?: "
 _LONG_MESSAGE = r":$|NCCL error"
 _NAMED_RANK = r"(?:-- Process|: process) (\d{1,9}) terminated|^ +rank +: (\d{1,9}) \(local_rank"
 
-Call = tuple[str, str]
-"""A frame's file and function."""
+
+class TracebackFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
 
 
 @dataclass
@@ -49,11 +53,14 @@ class ErrorReport:
     """Its traceback came directly after a log's ERROR line, as from `logging.exception`."""
     lines_after: int = 0
     ended_at: int = 0
+    tracebacks: dict[str, list[TracebackFrame]] = field(default_factory=dict)
+    """By the line that names an exception, the frames that were printed above it, the outermost first."""
 
 
-def was_retried(handled: list[Call], later: list[Call]) -> bool:
+def was_retried(handled: list[TracebackFrame], later: list[TracebackFrame]) -> bool:
     """Whether an `except` block made the failed call again, as with a smaller batch, and so dealt with the error."""
-    return len(handled) > 1 and any(later[i : i + 2] == handled[:2] for i in range(len(later)))
+    first, again = ([(frame.file, frame.function) for frame in frames] for frames in (handled[:2], later))
+    return len(first) > 1 and any(again[i : i + 2] == first for i in range(len(again)))
 
 
 def error_reports(text: str, *, is_message: bool = False) -> list[ErrorReport]:
@@ -76,8 +83,8 @@ class _Reader:
         self.reports: list[ErrorReport] = []
         self._process, self._is_message = process, is_message
         self._rank = int(process) if process.isdigit() else None
-        self._calls: list[Call] = []
-        self._handled_calls: list[Call] = []
+        self._frames: list[TracebackFrame] = []
+        self._handled_frames: list[TracebackFrame] = []
         self._frame_column: int | None = None
         self._awaits_heading = is_message and not process
         self._is_chained = self._is_ignored = self._has_long_message = False
@@ -89,7 +96,7 @@ class _Reader:
         if not line.strip(' |"'):
             return
         if re.search(_HANDLING, line):
-            self._is_chained, self._handled_calls = True, self._calls
+            self._is_chained, self._handled_frames = True, self._frames
         elif re.search(_CHAINED, line):
             self._is_chained = self._awaits_heading = True
         elif line.startswith("Exception ignored "):  # in a destructor or at exit, and it ends nothing
@@ -100,10 +107,10 @@ class _Reader:
                 self._report.was_logged = bool(re.search(_LOGGED_ERROR, self._last_line))
             if self._is_ignored:
                 self._report = ErrorReport(self._process, self._rank, True)
-            self._calls, self._awaits_heading = [], True
+            self._frames, self._awaits_heading = [], True
             self._is_chained = self._is_ignored = False
         elif frame := re.search(_FRAME, line):
-            self._calls.append((frame["file"], frame["function"] or ""))
+            self._frames.append(TracebackFrame(frame["file"], int(frame["line"]), frame["function"] or ""))
             self._frame_column = frame.start()
         elif not self._is_source(line):
             self._add(line, number)
@@ -119,9 +126,10 @@ class _Reader:
         column, self._frame_column, self._is_chained = self._frame_column, None, False
         if self._awaits_heading:
             line = line[max((column or 0) - 2, 0) :].strip() or line
-            if was_retried(self._handled_calls, self._calls):
+            if was_retried(self._handled_frames, self._frames):
                 self._report = self._begin(is_exception=True)
-            self._awaits_heading, self._handled_calls = False, []
+            self._awaits_heading, self._handled_frames = False, []
+            self._report.tracebacks[line] = self._frames
             self._has_long_message = bool(re.search(_LONG_MESSAGE, line))
             self._report.heading, self._report.lines_after = self._report.heading or line, 0
         elif re.search(_NATIVE_START, line):

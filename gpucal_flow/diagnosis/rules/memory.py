@@ -148,7 +148,7 @@ def memory_underused(recording: Recording) -> Iterator[Finding]:
     usage = usage_of(recording)
     if usage.doubt or (share := fullest_share(recording, usage.working)) is None or share >= _UNDERUSED:
         return
-    set_up, action = training.set_up, "Try a larger batch"
+    set_up, action, is_training = training.set_up, "Try a larger batch", training.kind == "training"
     if size := set_up.batch_size:
         action = f"Try a batch of {2 * size if share < _ROOM_TO_DOUBLE else math.ceil(1.5 * size)} (now {size})"
     yield Finding(
@@ -156,7 +156,7 @@ def memory_underused(recording: Recording) -> Iterator[Finding]:
         "info",
         f"The work needed {share:.0%} of the GPU's memory",
         "A larger batch makes better use of a GPU"
-        + (", and exchanges gradients less often." if (set_up.world_size or 1) > 1 else "."),
+        + (", and exchanges gradients less often." if (set_up.world_size or 1) > 1 and is_training else "."),
         f"{'Try without activation checkpointing' if set_up.checkpointing else action}, or a smaller GPU.",
         "code",
         evidence={"peak_share": round(share, 3)},
