@@ -159,7 +159,7 @@ def _commonest_finding(runs: Sequence[Run]) -> CommonFinding | None:
             latest.setdefault(kind, alike[0])
     if not counts:
         return None
-    kind = max(counts, key=lambda kind: (counts[kind], latest[kind].id != "idle-line", latest[kind].action is not None))
+    kind = max(counts, key=lambda kind: (counts[kind], latest[kind].action is not None))
     return CommonFinding(**vars(latest[kind]), runs=counts[kind], of_runs=len(runs))
 
 
