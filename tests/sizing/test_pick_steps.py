@@ -54,6 +54,10 @@ def test_a_foreach_with_a_failed_task_lists_no_smaller_card():
     assert best(profile(1, task=1, state="failed", error="ValueError"), profile(1, task=2))[0] > 79
 
 
+def test_a_latest_run_that_had_nothing_to_do_does_not_hide_the_others(nights):
+    assert best(*nights, profile(5, busy=0, gpu_gib=0)) == (33, "L40S")
+
+
 def test_simulated_runs_size_nothing_real(nights):
     assert best(nights[0], profile(9, gpu_gib=60, simulated=True))[0] == 13.2
 

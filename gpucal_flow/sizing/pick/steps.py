@@ -56,7 +56,8 @@ def need_of_tasks(evidence: Sequence[ManyTasks | Profile], step: str | None, wea
     good = [run for run in runs if is_good_run(run)]
     largest = max(last_attempts((good or runs)[-1]), key=_size)
     is_served = any(isinstance(one, ManyTasks) and _SERVER.match(str(one.source)) for one in evidence)
-    if is_served and advice:  # its readings are not served
+    had_no_work = largest.recommendation and not largest.recommendation.gpus
+    if advice and (is_served or (advice.gpus and had_no_work)):  # there are no readings to go by
         need = _from_advice(advice, largest.gpu, largest.simulated, weaker)
     else:
         profile = given.get(largest.source) or load(largest.source)
