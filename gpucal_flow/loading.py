@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpucal_flow.model.recording import Recording
@@ -24,6 +25,7 @@ def load(source: object, *, columns: str | Sequence[str] | None = None, interval
     A dict may also be a `gpu_profile_data` artifact, ours or the Outerbounds profiler's.
     A file may also be an `nvidia-smi` CSV log. If it has no header, `columns` names its columns as --query-gpu
     did; if it has no timestamps, `interval` is the seconds between its polls.
+    A folder is read as PyTorch's flight-recorder dumps, one a rank, and gives a profile with a `hang` finding.
     Raises GpucalError, with the cause, for anything else.
     """
     interval_s = None if interval is None else as_number("interval", interval, 0.001, 86_400)
@@ -33,7 +35,7 @@ def load(source: object, *, columns: str | Sequence[str] | None = None, interval
             return judge(found)
         if columns is not None or interval is not None:
             raise GpucalError("columns and interval are for an nvidia-smi log, and this is not one")
-        return _from_document(found)
+        return found if isinstance(found, Profile) else _from_document(found)
     except MissingExtraError:
         raise
     except GpucalError as error:
@@ -44,7 +46,7 @@ def load(source: object, *, columns: str | Sequence[str] | None = None, interval
 
 
 def _find(source: Any, columns: str | Sequence[str] | None, interval_s: float | None) -> object:
-    """A stored document, or a log's Recording."""
+    """A stored document, a log's Recording, or the Profile of a folder of dumps."""
     if isinstance(source, Mapping):
         return source
     if isinstance(source, str) and _is_json_text(source):
@@ -67,6 +69,10 @@ def _read(path: Any, columns: str | Sequence[str] | None, interval_s: float | No
     from gpucal_flow.storage.logs import read  # a profiled task imports this module, and never reads a log
 
     try:
+        if isinstance(path, Path) and not hasattr(path, "protocol") and os.path.isdir(path):  # noqa: PTH112
+            from gpucal_flow.watchdog.dump_folder import load_dumps
+
+            return load_dumps(path)
         opened: Any = path.open("rb") if hasattr(path, "protocol") else bounded.open_file(path)
         with opened, io.BufferedReader(opened) as file:
             if read.is_log(file):
@@ -82,7 +88,15 @@ def _is_json_text(text: str) -> bool:
 
 
 def is_pathspec(text: str) -> bool:
-    return bool(_PATHSPEC.fullmatch(text)) and not os.path.isfile(text)  # noqa: PTH113
+    is_a_path = os.path.isfile(text) or (os.path.isdir(text) and _has_dumps(text))  # noqa: PTH112, PTH113
+    return bool(_PATHSPEC.fullmatch(text)) and not is_a_path
+
+
+def _has_dumps(folder: str) -> bool:
+    """A run may have a folder named after it, such as `Flow/12`, for its tasks' output. That is no path of ours."""
+    from gpucal_flow.watchdog.dump_folder import has_dumps
+
+    return has_dumps(Path(folder))
 
 
 def _name_of(source: object) -> str | None:

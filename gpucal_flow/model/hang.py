@@ -1,6 +1,11 @@
 """What is kept of a time without progress: the stacks, and what each rank waited in. Field names are stored keys."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+
+MAX_RANKS = 2**17
+_MAX_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -10,6 +15,9 @@ class Frame:
     line: int
     function: str
     is_users: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
 
 
 @dataclass(frozen=True)
@@ -67,3 +75,34 @@ class Hang:
     world_size: int | None = None
     holds_gil: bool = False
     """Some process held the GIL throughout, whether it is a rank or not."""
+
+
+def grouped(stacks: Iterable[Stack]) -> list[Stack]:
+    """Ranks with the same frames as one Stack, in the order given. Those of no rank stay as they are."""
+    found: dict[object, Stack] = {}
+    for stack in stacks:
+        key = tuple(stack.frames), None if stack.ranks else stack.label
+        ranks = sorted({*stack.ranks, *found.get(key, stack).ranks})
+        found[key] = Stack(ranks, stack.frames, rank_list(ranks) if ranks else stack.label)
+    return list(found.values())
+
+
+def joined(hangs: Sequence[Hang]) -> Hang:
+    """The hangs of a job's nodes, on one clock, as one. It stands while any of them does."""
+    ends_s = [hang.end_s for hang in hangs if hang.end_s is not None]
+    return Hang(
+        start_s=min((hang.start_s for hang in hangs if hang.start_s is not None), default=None),
+        end_s=max(ends_s) if len(ends_s) == len(hangs) else None,
+        ranks=[rank for hang in hangs for rank in hang.ranks],
+        groups={name: members for hang in hangs for name, members in hang.groups.items()},
+        world_size=max(hang.world_size or 0 for hang in hangs) or None,
+        holds_gil=any(hang.holds_gil for hang in hangs),
+    )
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """Sorted ranks as text, such as "rank 3" or "ranks 0-7, 9, 10"."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    more = ", ..." if len(words) > _MAX_RUNS else ""
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(words[:_MAX_RUNS])}{more}"

@@ -1,14 +1,21 @@
-"""Work that has stopped for good: in a collective, or with nothing running at all."""
+"""Work that has stopped for good: in a collective, or with nothing running at all.
+
+Where a watchdog followed the work, its verdict stands, and the readings only add to it. A log, an older profile and a
+run outside Linux have the readings alone.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 from gpucal_flow.diagnosis.rules import evidence, regions
 from gpucal_flow.diagnosis.rules.evidence import HANG_S, TimeSpan
+from gpucal_flow.diagnosis.rules.hang_text import described
 from gpucal_flow.diagnosis.rules.waits import Wait, wait_in, whole_waits
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
 from gpucal_flow.model.busy import IDLE_PCT
 from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.hang import Hang
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.sizing.advice.host_usage import body_end_s
@@ -19,9 +26,41 @@ _HANG_STEPS = 5
 _QUIET_CORES, _QUIET_MIB_S = 0.05, 0.1
 # More than logging writes.
 _ACTIVE_DISK_MIB_S = 1.0
+# After a collective times out, a launcher gives its workers 30 s to exit.
+_EXIT_S = 60.0
 
 
 def hang(recording: Recording) -> Iterator[Finding]:
+    if standing := standing_hang(recording):
+        yield _observed(standing, recording)
+    elif recording.hang_after_s is None:
+        yield from _inferred(recording)
+
+
+def standing_hang(recording: Recording) -> Hang | None:
+    """The watchdog's hang, unless the work got over it. Moving only to fail, as on a timeout, is not that."""
+    hang = recording.hang
+    if hang is None or evidence.has_succeeded(recording):
+        return None
+    if hang.end_s is None:
+        return hang
+    has_stepped = bool(recording.training and (recording.training.last_s or 0) > ((hang.start_s or 0) + hang.end_s) / 2)
+    is_recent = body_end_s(recording) - hang.end_s <= min(_EXIT_S, recording.hang_after_s or _EXIT_S)
+    return hang if recording.state == "failed" and is_recent and not has_stepped else None
+
+
+def _observed(hang: Hang, recording: Recording) -> Finding:
+    found = hung_collective(recording)
+    text = described(hang, recording.stacks, (_why(found[1]), found[1].culprit_evidence) if found else None)
+    if hang.start_s is None:
+        title = f"The job hung{text.waits_for}"
+        return Finding("hang", "warn", title, text.message, text.action, evidence=text.evidence, topic="usage")
+    span = TimeSpan(hang.start_s, hang.end_s or recording.duration_s)
+    finding = _hang(span, text.message, text.action, {"start_s": hang.start_s, **text.evidence}, recording)
+    return replace(finding, title=finding.title + text.waits_for)
+
+
+def _inferred(recording: Recording) -> Iterator[Finding]:
     if found := hung_collective(recording):
         span, wait = found
         action = f"{_how_to_debug(wait, recording)} A shorter timeout for init_process_group ends a hang sooner."
@@ -35,6 +74,11 @@ def hang(recording: Recording) -> Iterator[Finding]:
 
 def hung_collective(recording: Recording) -> tuple[TimeSpan, Wait] | None:
     """A wait that has not ended, unless it is for a rank that is at work, on its GPU or on files."""
+    if recording.hang_after_s is not None:
+        hang = standing_hang(recording)
+        span = TimeSpan(hang.start_s or 0, hang.end_s or recording.duration_s) if hang else None
+        wait = span and wait_in(recording, span)
+        return (span, wait) if span and wait else None
     spans, min_s = whole_waits(recording), _min_hang_s(recording)
     if not spans or not min_s or spans[-1].length_s < min_s or not evidence.may_be_a_hang(spans[-1], recording):
         return None

@@ -26,8 +26,8 @@ _MAX_SHARE, _MAX_SHARE_BY_POWER_ALONE = 0.65, 0.5
 # The middle half of a spin's readings lie this close. A GPU that cools draws a little less.
 _FLAT = 0.12
 # The most that each reads in a spin, where it is read. Either of the first two shows memory traffic.
-_MEMORY_KEYS = ("memory_activity_pct", "dram_activity_pct")
-_MAX_ACTIVITY = {"memory_activity_pct": 1.0, "dram_activity_pct": 0.0, "sm_activity_pct": 30.0}
+MEMORY_KEYS = ("memory_activity_pct", "dram_activity_pct")
+MAX_ACTIVITY = {"memory_activity_pct": 1.0, "dram_activity_pct": 0.0, "sm_activity_pct": 30.0}
 # A CUDA context takes more. An L40S has been seen at 100% with nothing on it.
 MIN_CONTEXT_MIB = 100
 # Below this, idleness can be why power and memory activity fell.
@@ -63,7 +63,7 @@ def spin_of(device: Device, idle_w: float, usual_mhz: float) -> Spin | None:
     busy, power = device.series["utilization_pct"], device.series["power_w"]
     working_w = _working_power_w(device)
     ceiling_w = _ceiling_w(device, working_w, idle_w)
-    limits = {key: limit for key, limit in _MAX_ACTIVITY.items() if key in device.series}
+    limits = {key: limit for key, limit in MAX_ACTIVITY.items() if key in device.series}
     seen = [
         index
         for index, (pct, low_w) in enumerate(zip(busy.max, power.min, strict=False))
@@ -80,7 +80,7 @@ def spin_of(device: Device, idle_w: float, usual_mhz: float) -> Spin | None:
     mixed = [index for index in seen if (power.max[index] or 0) > ceiling_w]
     dipped = {index for index in mixed if (busy.min[index] or 0) < _NO_DIP_PCT}
     levels_w = [power.mean[i] or 0 for i in whole] or [power.min[i] or 0 for i in mixed]
-    memory_is_read = any(key in limits for key in _MEMORY_KEYS)
+    memory_is_read = any(key in limits for key in MEMORY_KEYS)
     # The means of long buckets are flat for any steady work, so by power alone their ranges must be too.
     ranges_w = [] if memory_is_read else [column[i] or 0 for i in whole for column in (power.min, power.max)]
     if not levels_w or not _is_flat(levels_w) or not _is_flat(ranges_w):
@@ -89,6 +89,18 @@ def spin_of(device: Device, idle_w: float, usual_mhz: float) -> Spin | None:
     has_worked = level_w <= working_w * (_MAX_SHARE if memory_is_read else _MAX_SHARE_BY_POWER_ALONE)
     partial = {index: _share(device, index, level_w) for index in mixed} if has_worked else {}
     return Spin(whole, partial, dipped, memory_is_read, has_worked)
+
+
+def max_spin_power_w(device: Device) -> float:
+    """The most that it can draw in a spin, from its statistics alone. 0 if its power was not read."""
+    power = device.summary.get("power_w")
+    return _ceiling_w(device, power.max, 0.0) if power else 0.0
+
+
+def has_drawn_far_more(device: Device) -> bool:
+    """Whether its latest power is low enough, beside its highest, to be a spin after work."""
+    power = device.summary["power_w"]
+    return (power.last or 0) <= _MAX_SHARE * power.max
 
 
 def is_throttled(device: Device, index: int, usual_mhz: float) -> bool:
@@ -148,5 +160,5 @@ def _share(device: Device, index: int, level_w: float) -> float:
         usual = min(usual, at(series.max, index) or 0)
         return max(usual - (at(series.mean, index) or 0), 0) / (usual - floor) if usual > floor else 0.0
 
-    floors = {"power_w": level_w, **{key: 0.0 for key in _MEMORY_KEYS if key in device.series}}
+    floors = {"power_w": level_w, **{key: 0.0 for key in MEMORY_KEYS if key in device.series}}
     return max(min(1.0, *(fall(key, floor) for key, floor in floors.items())) - fall("utilization_pct", 0), 0)
