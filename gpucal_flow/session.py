@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ from gpucal_flow.sinks.optional import optional_sinks
 from gpucal_flow.sinks.sink import Sink
 from gpucal_flow.sources.slurm import with_slurm_request
 from gpucal_flow.util.errors import GpucalError, describe, warn
+from gpucal_flow.watchdog.thread import TaskWatchdog
+from gpucal_flow.watchdog.verdict import WorkStoppedError
 from gpucal_flow.workload.job import ProcessFollowers
 from gpucal_flow.workload.merge import merged
 from gpucal_flow.workload.software import git_commit, software_in_use
@@ -33,6 +36,7 @@ from gpucal_flow.workload.software import git_commit, software_in_use
 SAVING = "saving artifacts"
 # A large node's driver can take 20 s to start.
 _FIRST_READING_TIMEOUT_S = 25.0
+_STATISTICS_ONLY = Detail(1, ())
 
 
 def profile(
@@ -93,6 +97,7 @@ class Watch:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._session.finish(failure_of(error))
+        self._session.raise_if_stopped(error)
 
     @property
     def result(self) -> Profile:
@@ -104,6 +109,7 @@ class Session:
     """A task's life: `gate` if it has `criteria`, `start`, and `finish`. Its profiles go to `sinks`.
 
     A forked worker inherits the session with its locks held and none of its threads, so there it ends nothing.
+    With `is_command`, the work runs in this process's children and not in it.
     """
 
     def __init__(
@@ -113,9 +119,11 @@ class Session:
         sinks: Sequence[Sink] = (),
         criteria: Criteria | None = None,
         warn: Callable[[str], None] = warn,
+        is_command: bool = False,
     ) -> None:
         self._settings, self._context, self._warn = settings, context, warn
-        sinks = [*sinks, *optional_sinks(settings, warn)]
+        sinks = [*sinks, *optional_sinks(settings, warn, None if is_command else self.profile)]
+        self._is_command = is_command
         self._dispatcher = Dispatcher(sinks, self._snapshot, warn)
         self._has_sinks = bool(sinks)
         self._check = None
@@ -126,6 +134,7 @@ class Session:
         self._gate: Profile | None = None
         self._monitor: Monitor | None = None
         self._job: ProcessFollowers | None = None
+        self._watchdog: TaskWatchdog | None = None
         self._pid = os.getpid()
         self._ending: tuple[State, Failure | None] = ("running", None)
         self._saving_began_s: float | None = None
@@ -135,6 +144,17 @@ class Session:
     def is_open(self) -> bool:
         """Whether it is for this process to finish, and not finished yet."""
         return os.getpid() == self._pid and not self._is_finished
+
+    @property
+    def stop_error(self) -> WorkStoppedError | None:
+        """Why `stop_on` has stopped the work, if it has."""
+        message = self._watchdog and self._watchdog.verdict.stop_message
+        return WorkStoppedError(message) if message and os.getpid() == self._pid else None
+
+    def raise_if_stopped(self, error: BaseException | None) -> None:
+        """Stopped work fails for that reason, even if it swallowed the error or failed over its ended workers."""
+        if (stopped := self.stop_error) and not isinstance(error, WorkStoppedError):
+            raise stopped from error
 
     def gate(self, say: Callable[[str], None]) -> str | None:
         """Run the check, if there is one. Returns why the work must not run, if it must not."""
@@ -165,26 +185,34 @@ class Session:
         )
         self._pid = os.getpid()
         self._monitor = Monitor(settings)
+        if not settings.disabled and sys.platform == "linux":
+            self._watchdog = TaskWatchdog(settings, self._monitor, self, self._is_command, self._warn)
+        elif settings.stop_on and not settings.disabled:
+            self._warn("stop_on needs Linux, so nothing will be stopped")
         self._monitor.start()
         if not settings.disabled:
             self._job = ProcessFollowers(self._monitor.origin_s, settings.torch)
             self._job.start()
         with self.harmlessly("publish the GPU profile"):
             self._dispatcher.start(wait_for_sinks)
+        if self._watchdog:
+            with self.harmlessly("watch for hangs"):
+                self._watchdog.start(self._context)
 
     @contextlib.contextmanager
     def watching(self, not_failures: tuple[type[BaseException], ...] = ()) -> Iterator[None]:
         """`start` and `finish` around a block, which runs even if it cannot be watched."""
-        failure = None
+        error: BaseException | None = None
         try:
             with self.harmlessly("start the GPU monitor"):
                 self.start()
             yield
-        except BaseException as error:
-            failure = None if isinstance(error, not_failures) else failure_of(error)
+        except BaseException as raised:
+            error = raised
             raise
         finally:
-            self.finish(failure)
+            self.finish(None if isinstance(error, not_failures) else failure_of(error))
+            self.raise_if_stopped(error)
 
     def end_work(self, failure: Failure | None) -> None:
         """The work is over, but the task still holds its GPUs: the readings go on until `finish`."""
@@ -195,7 +223,11 @@ class Session:
         if self._monitor:
             self._saving_began_s = time.monotonic() - self._monitor.origin_s
         with self.harmlessly("publish the GPU profile"):
-            self._dispatcher.flush()  # all that is left of a task that runs out of RAM there
+            self.publish()  # all that is left of a task that runs out of RAM there
+
+    def publish(self) -> None:
+        """Give the live sinks a snapshot now, and wait briefly for them."""
+        self._dispatcher.flush()
 
     def finish(self, failure: Failure | None, final: Callable[[], Profile | None] | None = None) -> None:
         """Stop watching and give the sinks the profile, or what `final` returns. Only the first call counts."""
@@ -232,7 +264,7 @@ class Session:
         state, failure = self._ending
         training = self._job.snapshots() if self._job else []
         recording = self._monitor.snapshot(detail)
-        return replace(
+        recording = replace(
             recording,
             state=state,
             error=failure.error if failure else None,
@@ -241,7 +273,13 @@ class Session:
             software=software_in_use(),
             training=merged(training, recording.duration_s),
             saving=self._saving(recording.duration_s),
+            hang_after_s=self._settings.hang_after_s if self._watchdog else None,
         )
+        return self._watchdog.verdict.added_to(recording) if self._watchdog else recording
+
+    def statistics(self) -> Recording:
+        """The same without its series."""
+        return self.recording(_STATISTICS_ONLY)
 
     def _saving(self, end_s: float) -> Region | None:
         if self._saving_began_s is None:
@@ -266,6 +304,9 @@ class Session:
         return Snapshot(_revision(recording), lambda: self._judge(recording))
 
     def _end(self, failure: Failure | None, last_readings: Callable[[Monitor], None]) -> None:
+        if self._watchdog:
+            self._watchdog.end()
+        failure = failure_of(self.stop_error) or failure
         if self._job:
             self._job.stop()
         try:
@@ -275,6 +316,7 @@ class Session:
         finally:
             if self._monitor:
                 last_readings(self._monitor)
+            failure = failure.without_line() if failure and not self._settings.stacks else failure
             self._ending = ("failed" if failure else "finished", failure)
 
 
@@ -283,7 +325,7 @@ def _revision(recording: Recording) -> object:
     subjects: list[Measured] = [*recording.devices, recording.host]
     readings = [sum(summary.count for summary in subject.summary.values()) for subject in subjects]
     steps = recording.training and recording.training.count
-    return recording.state, recording.driver, recording.events, readings, steps
+    return recording.state, recording.driver, recording.events, readings, steps, recording.hang
 
 
 def _samples_for_task(settings: Settings, context: Context) -> Settings:

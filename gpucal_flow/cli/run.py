@@ -55,7 +55,7 @@ def run(
     sinks.append(FunctionSink("the summary", lambda profile: _summarize(profile, watched), "inline"))
     if xcom:  # `--xcom /dev/stdout` must be the last line, and a file need not wait for a slow reader
         sinks.insert(len(sinks) if is_stream(xcom) else 0, xcom_file(xcom))
-    session = Session(settings, Context(task=task_name(command)), sinks)
+    session = Session(settings, Context(task=task_name(command)), sinks, is_command=True)
     return watched.run(session)
 
 

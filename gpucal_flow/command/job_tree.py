@@ -2,22 +2,19 @@
 
 import contextlib
 import os
-import signal
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpucal_flow.command.command_line import spawn
 from gpucal_flow.command.guard import SignalGuard
 from gpucal_flow.processes.threads import signals_blocked
-from gpucal_flow.sources.process_tree import ProcessTree, read_text
+from gpucal_flow.sources.process_tree import ProcessTree
+from gpucal_flow.watchdog.task_processes import end_processes, is_running, marked
 from gpucal_flow.workload.job import variables_for
 
 _PROC = Path("/proc")
 # Marks the job's environment, so that a daemon is found even if its parent had gone before we looked.
 _MARK = "GPUCAL_CALIBRATION"
-# First the command alone, which may want to stop its workers in order. Then whatever is left.
-_COMMAND_GRACE_S, _OTHERS_GRACE_S, _DYING_S = 10.0, 5.0, 5.0
 
 
 class JobTree:
@@ -47,39 +44,15 @@ class JobTree:
     def stop(self) -> list[int]:
         """Returns the processes that outlived even SIGKILL, as one stuck in the driver can."""
         self._descendants()
-        self._process.terminate()
-        _wait(lambda: self.exit_code() is not None, _COMMAND_GRACE_S)
-        self._signal(signal.SIGTERM)
-        if not _wait(lambda: not self._alive(), _OTHERS_GRACE_S):
-            _wait(lambda: not self._signal(getattr(signal, "SIGKILL", signal.SIGTERM)), _DYING_S)
+        survivors = end_processes({self._process.pid}, self._alive)
         self._guard.release()
-        return sorted(self._alive())
-
-    def _signal(self, number: int) -> set[int]:
-        pids = self._alive()
-        for pid in sorted(pids, key=lambda pid: pid != self._process.pid):  # or it might replace a worker that dies
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-        return pids
+        return survivors
 
     def _alive(self) -> set[int]:
-        mark = f"{_MARK}={self._token}\0"
-        marked = {int(path.name) for path in _PROC.glob("[0-9]*") if mark in read_text(path / "environ")}
-        others = {pid for pid in marked | self._descendants() if _is_running(pid)}
+        others = set(filter(is_running, marked(f"{_MARK}={self._token}") | self._descendants()))
         return others | {self._process.pid} if self._process.poll() is None else others
 
     def _descendants(self) -> set[int]:
         with contextlib.suppress(OSError):  # without /proc, only the command itself is known
             self._tree.usage()
         return self._tree.pids
-
-
-def _is_running(pid: int) -> bool:
-    return read_text(_PROC / str(pid) / "stat").rpartition(")")[2].split()[:1] not in ([], ["Z"], ["X"])
-
-
-def _wait(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline_s = time.monotonic() + seconds
-    while not (holds := condition()) and time.monotonic() < deadline_s:
-        time.sleep(0.05)
-    return holds

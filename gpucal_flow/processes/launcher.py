@@ -1,6 +1,7 @@
 """The launcher: every process of ours gets its command line, import path, environment and streams here."""
 
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,10 @@ class Launcher:
         boot = _BOOT.format(first=first, last=str(PACKAGE.parent), alarm=alarm, module=module)
         self._command = [sys.executable, *["-S"] * (imports == "standard"), "-c", boot, *arguments]
         self._environment = {**environment, "PYTHONPATH": ""} if imports == "standard" else environment
+
+    def background_line(self) -> str:
+        """A shell's command that starts it as an orphan, in the shell's environment and with its standard error."""
+        return f"{shlex.join(self._command)} </dev/null >/dev/null &"
 
     def start(self, **options: Any) -> "subprocess.Popen[bytes]":
         """Start it as our child, while no work runs. `options` are Popen's."""

@@ -9,6 +9,7 @@ from gpucal_flow.diagnosis.failure.root_error import failure_of_command
 from gpucal_flow.monitor.settings import Settings
 from gpucal_flow.session import Session
 from gpucal_flow.util.errors import warn
+from gpucal_flow.watchdog.verdict import STOPPED_EXIT_CODE
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
@@ -32,7 +33,7 @@ class WatchedCommand:
                 code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
             session.finish(failure_of_command(code, capture.finish()))
             capture.flush()
-        return code
+        return STOPPED_EXIT_CODE if session.stop_error else code
 
     def flush(self) -> None:
         """For a final sink: wait until all that the command wrote has been passed on."""

@@ -24,7 +24,7 @@ FACTS, RECORDER, END = b"\nfacts ", b"\nrecorder ", b"\nend\n"
 # Below the numbers of `processes/descriptors.py`, and as unlikely to be reached by the work.
 _ROOM, _MAX_NUMBER = 80, 1024
 _STOP_S = 1.0
-_END_THREAD = 57  # a real-time signal that nothing is known to use
+END_THREAD = 57  # a real-time signal that nothing is known to use
 _start_thread = _thread.start_new_thread
 
 _users = 0
@@ -32,13 +32,13 @@ _responder: _Responder | None = None
 
 
 def start() -> bool:
-    """Returns whether this process answers. It does not where the work, or another copy of this, handles SIGURG."""
+    """Returns False if it could not, as where the work, or another copy of this module, has a use for SIGURG."""
     global _users, _responder
     _users += 1
     is_a_thread = isinstance(_start_thread, type(len))  # gevent's would be a greenlet, and stop all the others
-    if _responder is None and sys.platform == "linux" and is_a_thread:
+    if _responder is None and sys.platform == "linux" and is_a_thread and not signal.getsignal(signal.SIGURG):
         try:
-            _responder = None if catches("self", signal.SIGURG) else _Responder()
+            _responder = None if has_signal("/proc/self/status", "SigCgt", signal.SIGURG) else _Responder()
         except (OSError, RuntimeError, ImportError):
             return False
     return _responder is not None
@@ -54,10 +54,11 @@ def stop() -> None:
         responder.close()
 
 
-def catches(pid: int | str, number: int) -> bool:
-    """Whether that process has a handler for the signal, in Python or in C."""
-    with open(f"/proc/{pid}/status", "rb") as status:  # noqa: PTH123
-        return any(line.startswith(b"SigCgt:") and int(line[7:], 16) >> (number - 1) & 1 for line in status)
+def has_signal(status_path: str, mask: str, number: int) -> bool | None:
+    """Whether a mask in a /proc status file, such as "SigCgt", has the signal. None if a sandbox leaves it out."""
+    with open(status_path, "rb") as status:  # noqa: PTH123
+        masks = [line.split()[1] for line in status if line.startswith(mask.encode())]
+    return bool(int(masks[0], 16) >> (number - 1) & 1) if masks else None
 
 
 def _after_fork() -> None:
@@ -91,7 +92,7 @@ class _Responder:
             raise
 
     def end_thread(self) -> None:
-        signal.pthread_kill(self._thread, _END_THREAD)
+        signal.pthread_kill(self._thread, END_THREAD)
         self._turn.acquire(timeout=_STOP_S)
 
     def close(self) -> None:
@@ -103,7 +104,7 @@ class _Responder:
     def _serve(self) -> None:
         self._tid = _thread.get_native_id()
         self._turn.release()
-        while signal.sigwait([signal.SIGURG, _END_THREAD]) == signal.SIGURG:
+        while signal.sigwait([signal.SIGURG, END_THREAD]) == signal.SIGURG:
             try:  # noqa: SIM105
                 self._answer()
             except OSError:

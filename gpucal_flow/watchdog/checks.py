@@ -1,0 +1,109 @@
+"""The watchdog's check: what it finds, what is said of that, and when the next is due."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpucal_flow.diagnosis.rules import hangs
+from gpucal_flow.model.hang import Hang, Stack
+from gpucal_flow.model.recording import Recording
+from gpucal_flow.monitor.settings import Settings
+from gpucal_flow.util.wording import duration
+from gpucal_flow.watchdog.gpu_activity import GpuActivity, GpuState
+from gpucal_flow.watchdog.process_activity import ProcessActivity
+from gpucal_flow.watchdog.snapshot import take_snapshot
+from gpucal_flow.watchdog.task_processes import TaskProcesses
+from gpucal_flow.watchdog.verdict import Verdict, patience_s
+
+# Between two checks: a share of the time that is allowed, and at most.
+_WHILE_BUSY, _WHILE_QUIET = (0.25, 60.0), (0.1, 10.0)
+_MIN_WAIT_S, _MAX_ANSWER_S = 0.1, 1.0
+_MIN_LOOKS = 3
+_MAX_LOGGED_FRAMES = 12
+
+
+class ProgressCheck:
+    """Progress is a step, GPU work, or a process that moves. Processes are looked at only without the first two."""
+
+    def __init__(self, settings: Settings, gpus: GpuActivity, task: TaskProcesses, includes_root: bool) -> None:
+        self._settings, self._gpus = settings, gpus
+        self._activity = ProcessActivity(task, includes_root, settings.stacks)
+        self.moved_s = 0.0
+        self.wait_s = self._wait_s(_WHILE_QUIET)
+        self.verdict = Verdict()
+
+    def run(self, recording: Recording) -> None:
+        """Renew `verdict` and `wait_s`. The recording needs no series."""
+        settings, now_s, gpus = self._settings, recording.duration_s, self._gpus.state(recording)
+        ranks = recording.training.ranks if recording.training else []
+        worked_s = max([gpus.work_s, *(rank.last_s for rank in ranks if rank.last_s is not None)])
+        if is_busy := now_s - worked_s < self._wait_s(_WHILE_QUIET):
+            self.restart(worked_s)
+        else:
+            self._moved(worked_s)
+            self._look(now_s, gpus)
+        left_s, idle_s = self.moved_s + settings.hang_after_s - now_s, self._gpus.idle_s(recording)
+        if left_s <= 0 and not self.verdict.is_hung and self._activity.looks >= _MIN_LOOKS:
+            self.verdict = Verdict(*take_snapshot(self._activity, self.moved_s))
+        if self.verdict.is_hung and "hang" in settings.stop_on:
+            self.verdict = self.verdict.stopping("hang", now_s - self.moved_s)
+        elif idle_s >= settings.idle_after_s and "idle" in settings.stop_on:
+            self.verdict = self._with_stacks(now_s).stopping("idle", idle_s)
+        due_s = [left_s] if left_s > 0 else []
+        due_s += [settings.idle_after_s - idle_s] if "idle" in settings.stop_on else []
+        self.wait_s = max(min([self._wait_s(_WHILE_BUSY if is_busy else _WHILE_QUIET), *due_s]), _MIN_WAIT_S)
+
+    def restart(self, moved_s: float) -> None:
+        """The work is known to have moved then."""
+        self._activity.forget()
+        self._moved(moved_s)
+
+    def _look(self, now_s: float, gpus: GpuState) -> None:
+        activity = self._activity
+        self._moved(activity.look(now_s, min(self._wait_s(_WHILE_QUIET), _MAX_ANSWER_S), gpus.spin_s == now_s))
+        if not (gpus.is_clearly_a_spin or activity.is_distributed):
+            self._moved(gpus.spin_s)
+        if gpus.is_unknown and not activity.is_plainly_waiting:  # it may be waiting for one long kernel
+            self._moved(now_s)
+
+    def _with_stacks(self, now_s: float) -> Verdict:
+        if self.verdict.is_hung:
+            return self.verdict
+        self._activity.look(now_s, _MAX_ANSWER_S, gpus_spin=False)
+        return Verdict(None, take_snapshot(self._activity, now_s, may_force=False)[1])
+
+    def _moved(self, t_s: float) -> None:
+        if t_s > self.moved_s:
+            self.moved_s, hang = t_s, self.verdict.hang
+            if hang and hang.end_s is None:
+                self.verdict = replace(self.verdict, hang=replace(hang, end_s=round(t_s, 3)))
+
+    def _wait_s(self, pace: tuple[float, float]) -> float:
+        """Uneven, so that a loop cannot keep step with the looks. `random` would use up the work's own numbers."""
+        share, limit_s = pace
+        return max(min(share * patience_s(self._settings), limit_s), _MIN_WAIT_S) * (1 - os.urandom(1)[0] / 1024)
+
+
+def news(before: Verdict, now: Verdict, recording: Recording) -> Iterator[str]:
+    """The lines for the task's log."""
+    is_new = now.is_hung and not before.is_hung
+    if is_new:
+        for finding in hangs.hang(now.added_to(recording)):
+            yield f"{finding.title}. {finding.message}"
+            yield from filter(None, [finding.action])
+    elif before.is_hung and now.hang and not now.is_hung:
+        yield f"the work has moved again, after {duration(_length_s(now.hang))}"
+    if is_new or (now.stopped_on and not before.is_hung):
+        yield from (line for stack in now.stacks for line in _lines_of(stack))
+    if now.stop_message:
+        yield now.stop_message
+
+
+def _length_s(hang: Hang) -> float:
+    return (hang.end_s or 0) - (hang.start_s or 0)
+
+
+def _lines_of(stack: Stack) -> list[str]:
+    frames = [frame for depth, frame in enumerate(stack.frames) if frame.is_users or depth < _MAX_LOGGED_FRAMES // 3]
+    lines = [f"    {frame}" for frame in frames[:_MAX_LOGGED_FRAMES]]
+    return [f"  {stack.label}, innermost call first:", *lines] if lines else [f"  {stack.label}: no answer"]

@@ -1,0 +1,155 @@
+"""The watchdog's thread in a task. Until its first check is due, it loads nothing more."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Protocol
+
+from gpucal_flow.model.hang import Hang, Stack
+from gpucal_flow.model.recording import Context, Recording
+from gpucal_flow.monitor.settings import Settings
+from gpucal_flow.monitor.supervisor import Monitor
+from gpucal_flow.processes.launcher import Launcher
+from gpucal_flow.processes.threads import start_with_signals_blocked
+from gpucal_flow.util.errors import describe
+from gpucal_flow.watchdog.gpu_activity import GpuActivity
+from gpucal_flow.watchdog.verdict import Verdict, patience_s
+from gpucal_flow.workload.boot import gpucal_stacks
+from gpucal_flow.workload.process import WATCHES
+
+if TYPE_CHECKING:
+    from gpucal_flow.watchdog.gil_timer import GilTimer
+    from gpucal_flow.watchdog.stopping import Stopper
+
+_MAX_FIRST_WAIT_S = 30.0
+# A thread that is later than this has been frozen, or kept from the GIL, and not just been unlucky.
+_MIN_HELD_S = 1.0
+_STANDBY_OPTIONS = ("interval_s", "call_timeout_s", "simulate", "stacks", "hang_after_s", "stop_on", "idle_after_s")
+
+
+class WatchedSession(Protocol):
+    """What the watchdog needs of a Session."""
+
+    def statistics(self) -> Recording: ...
+    def publish(self) -> None: ...
+    def finish(self, failure: None) -> None: ...
+
+
+class TaskWatchdog:
+    """Make it before the monitor starts. With `is_command`, the work is in this process's children alone."""
+
+    def __init__(
+        self, settings: Settings, monitor: Monitor, task: WatchedSession, is_command: bool, warn: Callable[[str], None]
+    ) -> None:
+        self._settings, self._monitor, self._task, self._warn = settings, monitor, task, warn
+        self._is_command = is_command
+        self.verdict = Verdict()
+        self._gpus = GpuActivity(settings.interval_s)
+        monitor.listeners.append(self._gpus.add)
+        self._held_s = max(patience_s(settings) / 2, _MIN_HELD_S)
+        self._checked_s = 0.0
+        self._ending, self._deciding = threading.Event(), threading.RLock()
+        self._answers = False
+        self._timer: GilTimer | None = None
+        self._stopper: Stopper | None = None
+
+    def start(self, context: Context) -> None:
+        settings, wait_s = self._settings, min(patience_s(self._settings) / 10, _MAX_FIRST_WAIT_S)
+        if settings.stop_on:
+            from gpucal_flow.watchdog.stopping import Stopper
+
+            # A block is a part of its program, whose earlier children are not the block's to end.
+            self._stopper = Stopper(self._is_command, not context.orchestrator, self._why_stopped)
+        if not self._is_command and (settings.stacks or settings.stop_on):
+            gpucal_stacks.start()
+            self._answers = True
+            options = {name: getattr(settings, name) for name in _STANDBY_OPTIONS}
+            orders = [os.getpid(), self._held_s, context.requested_gpus, self._stopper and self._stopper.mark, options]
+            with contextlib.suppress(OSError, ImportError, AttributeError):  # a static build of Python
+                from gpucal_flow.watchdog.gil_timer import GilTimer
+
+                standby = Launcher("watchdog.standby", json.dumps(orders))
+                self._timer = GilTimer(f"{WATCHES}= {standby.background_line()}")
+                self._timer.set(wait_s + self._held_s)
+        start_with_signals_blocked(
+            threading.Thread(target=self._run, args=[wait_s], name="gpucal-watchdog", daemon=True)
+        )
+
+    def end(self) -> None:
+        """The work has returned. If it is being stopped, this waits for its other processes to end."""
+        with self._deciding:
+            if self._ending.is_set():
+                return
+            self._ending.set()
+            if self._stopper:
+                self._stopper.close(bool(self.verdict.stopped_on))
+        if self._timer:
+            self._timer.close()
+        if self._answers:
+            gpucal_stacks.stop()
+        if self._stopper and self.verdict.stopped_on:
+            self._stopper.wait_for_others()
+
+    def _run(self, wait_s: float) -> None:
+        try:
+            if not self._ending.wait(wait_s):
+                self._keep_checking()
+        except Exception as error:  # noqa: BLE001
+            self._warn(f"hangs are no longer watched for; the work is not affected ({describe(error)})")
+        if self._timer and not self.verdict.stopped_on:
+            self._timer.close()
+        if self._stopper and self.verdict.stopped_on:
+            self._stopper.stop(lambda: self._task.finish(None), self._warn)
+
+    def _keep_checking(self) -> None:
+        from gpucal_flow.watchdog.checks import ProgressCheck, news
+        from gpucal_flow.watchdog.task_processes import TaskProcesses
+
+        check = ProgressCheck(self._settings, self._gpus, TaskProcesses(os.getpid()), not self._is_command)
+        while not self.verdict.stopped_on:
+            self._expect_turn_in(0)
+            self._monitor.catch_up()
+            check.run(recording := self._task.statistics())
+            with self._deciding:
+                if self._ending.is_set() or self.verdict.stopped_on:
+                    return
+                before, self.verdict = self.verdict, check.verdict
+            if self.verdict is not before:
+                for line in news(before, self.verdict, recording):
+                    self._warn(line)
+                self._task.publish()
+            elif self._stopper:
+                self._stopper.note_processes()
+            self._expect_turn_in(check.wait_s)
+            due_s = self._now_s() + check.wait_s
+            if self.verdict.stopped_on or self._ending.wait(check.wait_s):
+                return
+            if self._now_s() > due_s + self._held_s:
+                check.restart(self._now_s())
+
+    def _expect_turn_in(self, seconds: float) -> None:
+        self._checked_s = self._now_s()
+        if self._timer:
+            self._timer.set(seconds + self._held_s)
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._monitor.origin_s
+
+    def _why_stopped(self, frame: FrameType | None) -> str:
+        """In the work's thread, whose stack is all that is known here if it was the standby process that decided."""
+        from gpucal_flow.watchdog.evidence import Place, frames_of
+
+        with self._deciding:
+            if not self.verdict.stopped_on:
+                calls = traceback.walk_stack(frame) if self._settings.stacks else ()
+                frames = frames_of(Place(one.f_code.co_filename, line, one.f_code.co_name) for one, line in calls)
+                reason = min(self._settings.stop_on)
+                hang = Hang(round(self._checked_s, 3), holds_gil=True) if reason == "hang" else None
+                verdict = Verdict(hang, [Stack([], frames, "the task")] if frames else [])
+                self.verdict = verdict.stopping(reason, self._now_s() - self._checked_s)
+            return self.verdict.stop_message or ""
