@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from gpucal_flow.sizing.pick.result import Pick
     from gpucal_flow.sizing.pick.run import pick
     from gpucal_flow.util.errors import GpucalError
+    from gpucal_flow.watchdog.verdict import WorkStoppedError
     from gpucal_flow.workload.marks import phase, step
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "Summary",
     "Totals",
     "Watch",
+    "WorkStoppedError",
     "__version__",
     "check",
     "compare",
@@ -88,6 +90,7 @@ _HOMES = {
     "Summary": "model.series",
     "Totals": "model.totals",
     "Watch": "session",
+    "WorkStoppedError": "watchdog.verdict",
     "check": "health.check.public",
     "compare": "diagnosis.compare.comparison",
     "estimate": "sizing.estimate.run",

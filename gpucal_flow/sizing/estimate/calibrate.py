@@ -42,7 +42,7 @@ def run_trial(
 ) -> tuple[Calibration, Profile]:
     if settings.disabled:
         raise GpucalError("GPUCAL_DISABLE is set, so no step would be counted")
-    session = Session(replace(settings, torch=True), Context(task=task_name(command)))
+    session = Session(replace(settings, torch=True), Context(task=task_name(command)), is_command=True)
     session.start()
     job = ending = None
     capture = Capture(command, settings.capture)
