@@ -9,6 +9,7 @@ VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2])
 HAS_TAB = VERSION >= (3, 3)
 
 if TYPE_CHECKING or VERSION >= (3, 2):
+    from airflow.sdk import exceptions
     from airflow.sdk.configuration import conf
     from airflow.sdk.exceptions import (
         AirflowException,
@@ -18,6 +19,7 @@ if TYPE_CHECKING or VERSION >= (3, 2):
         TaskDeferred,
     )
 else:
+    from airflow import exceptions
     from airflow.configuration import conf
     from airflow.exceptions import (
         AirflowException,
@@ -28,11 +30,12 @@ else:
     )
 
 if TYPE_CHECKING or VERSION >= (3, 0):
-    from airflow.sdk import BaseOperator, BaseSensorOperator, TaskGroup
+    from airflow.sdk import BaseOperator, BaseOperatorLink, BaseSensorOperator, TaskGroup
     from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 else:
     from airflow.decorators.base import DecoratedOperator, task_decorator_factory
     from airflow.models import BaseOperator
+    from airflow.models.baseoperatorlink import BaseOperatorLink
     from airflow.sensors.base import BaseSensorOperator
     from airflow.utils.task_group import TaskGroup
 
@@ -42,6 +45,7 @@ __all__ = [
     "AirflowSensorTimeout",
     "AirflowSkipException",
     "BaseOperator",
+    "BaseOperatorLink",
     "BaseSensorOperator",
     "DecoratedOperator",
     "TaskDeferred",
@@ -50,9 +54,24 @@ __all__ = [
 ]
 
 
+def _exceptions(*names: str) -> tuple[type[BaseException], ...]:
+    return tuple(getattr(exceptions, name) for name in names if hasattr(exceptions, name))
+
+
+PAUSES = _exceptions("TaskDeferred", "TaskAwaitingInput", "AirflowRescheduleException")
+"""With these a task gives its worker back, and the same try goes on later."""
+NOT_FAILURES = (*PAUSES, *_exceptions("AirflowSkipException", "DownstreamTasksSkipped", "DagRunTriggerException"))
+EXIT_0_FAILS = VERSION >= (3, 0)
+
+
 def option(name: str) -> str | None:
     """A value from the [gpucal] section; None if it is empty."""
     return (conf.get("gpucal", name, fallback="") or "").strip() or None
+
+
+def base_url() -> str:
+    """The UI's, without its last slash."""
+    return (conf.get("api", "base_url", fallback="") or "").rstrip("/")
 
 
 def storage_path(url: str, conn_id: str | None) -> Any:
@@ -87,6 +106,38 @@ def task_states(context: Any, task_ids: list[str]) -> dict[str, str | None]:
     else:
         states = ti.get_task_states(ti.dag_id, task_ids=task_ids, run_ids=[ti.run_id]).get(ti.run_id, {})
     return {task_id: getattr(state, "value", state) for task_id, state in states.items()}
+
+
+def has_xcom_backend() -> bool:
+    backend = conf.get("core", "xcom_backend", fallback="")
+    return bool(backend) and not backend.endswith(".BaseXCom")
+
+
+def push_to_database(ti: Any, key: str, value: object) -> None:
+    """An XCom for the tab, which could not follow an XCom backend's reference."""
+    if not HAS_TAB:
+        ti.xcom_push(key=key, value=value)
+        return
+    from airflow.sdk.bases.xcom import BaseXCom
+
+    BaseXCom.set(key, value, **_coordinates(ti))
+
+
+def database_xcom(ti: Any, key: str) -> object:
+    """The value as the tab would get it, on Airflow 3."""
+    from airflow.sdk.bases.xcom import BaseXCom
+
+    return BaseXCom.get_one(key=key, **_coordinates(ti))
+
+
+def _coordinates(ti: Any) -> dict[str, Any]:
+    map_index = -1 if ti.map_index is None else ti.map_index
+    return {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": map_index}
+
+
+def sends_metrics() -> bool:
+    options = ("statsd_on", "statsd_datadog_enabled", "otel_on")
+    return any(conf.getboolean("metrics", name, fallback=False) for name in options)
 
 
 def gauge(name: str, value: float, tags: dict[str, str]) -> None:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from gpucal_flow.result import Profile
 
 XCOM_KEY = "gpu_fleet"
-VIEW_XCOM_KEY = "gpu_fleet_view"  # the tab reads this
 _ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
 _POLL_S = 10
 _NOT_FOR_A_SCREENING = ("task_id", "queue", "python_callable", "bash_command")
@@ -128,6 +127,7 @@ class GpuFleetRollUp(compat.BaseSensorOperator):
         return self._roll_up(context)
 
     def _roll_up(self, context: Any) -> dict[str, Any]:
+        from gpucal_flow.airflow.stored import FLEET_VIEW_KEY
         from gpucal_flow.fleet.model import encode_fleet
         from gpucal_flow.fleet.screening import screen_tasks
         from gpucal_flow.fleet.text import fleet_lines
@@ -138,10 +138,10 @@ class GpuFleetRollUp(compat.BaseSensorOperator):
         fleet = screen_tasks(results, ti.run_id)
         report = build_fleet_report(fleet)
         ti.xcom_push(key=XCOM_KEY, value=encode_fleet(fleet))
-        ti.xcom_push(key=VIEW_XCOM_KEY, value=fleet_payload(report))
+        compat.push_to_database(ti, FLEET_VIEW_KEY, fleet_payload(report))
         for _, line in fleet_lines(report):
             self.log.info("gpucal: %s", line)
-        passing = {node.source for node in fleet.nodes if node.passes}
+        passing = fleet.passing_sources
         if len(passing) < self.min_passing:
             raise compat.AirflowFailException(f"Expected at least {self.min_passing} to pass. {report.headline}")
         return {
@@ -154,7 +154,7 @@ class GpuFleetRollUp(compat.BaseSensorOperator):
 
     def _result(self, ti: Any, queue: str, task_id: str, state: str | None) -> "NodeResult":
         """A cleared task keeps its XCom until it starts again, so its state says whether the value is this try's."""
-        from gpucal_flow.airflow.session import XCOM_KEY as PROFILE_KEY
+        from gpucal_flow.airflow.stored import XCOM_KEY as PROFILE_KEY
         from gpucal_flow.fleet.screening import absent, result_of
 
         if state not in _ENDED:

@@ -13,16 +13,19 @@ from gpucal_flow.util.errors import describe
 _NO_WORK_HERE = {"BaseSensorOperator", "EmptyOperator", "SkipMixin", "TriggerDagRunOperator", "GpuCheckOperator"}
 # Operators of any other provider (pods, Docker, SSH, the clouds, SQL) are clients of something else.
 _LOCAL_PROVIDERS = ("airflow.providers.standard.", "airflow.providers.papermill.", "airflow.providers.common.compat.")
+# Airflow calls the second for each part that follows a deferral or a human's input.
+_ENTRY_POINTS = ("execute", "resume_execution")
 
 log = logging.getLogger("airflow.task.gpucal")
 
 
 @hookimpl
 def on_task_instance_running(task_instance: Any) -> None:
-    """Airflow calls this after it has rendered the templates, and before it looks `execute` up."""
+    """Airflow calls this after it has rendered the templates, and before it looks up the method to run."""
     task = getattr(task_instance, "task", None)  # absent when the API server reports a change of state
     if task is not None and is_chosen(task) and works_here(task):
-        task.execute = _watched(task)
+        for name in _ENTRY_POINTS:
+            setattr(task, name, _watched(task, name))
 
 
 def is_chosen(task: Any) -> bool:
@@ -47,22 +50,24 @@ def _names(option: str) -> set[str]:
     return {name.strip() for name in (compat.option(option) or "").split(",")} - {""}
 
 
-def _watched(task: Any) -> Any:
-    execute = task.execute
+def _watched(task: Any, name: str) -> Any:
+    method = getattr(task, name)
 
-    @functools.wraps(execute)
-    def watched(context: Any, *args: Any, **kwargs: Any) -> Any:
-        vars(task).pop("execute", None)  # so that the operator can still be pickled and copied
+    @functools.wraps(method)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        for one in _ENTRY_POINTS:  # so that the operator can still be pickled and copied, and is watched once
+            vars(task).pop(one, None)
         try:
-            from gpucal_flow.airflow.session import NOT_FAILURES, task_session
+            from gpucal_flow.airflow.session import TaskSession
 
-            session = task_session(context)
+            context = kwargs["context"] if "context" in kwargs else args[0]
+            session = TaskSession(context, is_resumed=name == "resume_execution")
         except Exception as error:  # noqa: BLE001
             log.warning("gpucal: this task is not profiled (%s)", describe(error))
-            return execute(context, *args, **kwargs)
-        with session.watching(NOT_FAILURES):
-            return execute(context, *args, **kwargs)
+            return method(*args, **kwargs)
+        with session.watching_task():
+            return method(*args, **kwargs)
 
-    if hasattr(execute, "__self__"):  # Airflow 2 looks through the method at its operator
-        watched.__self__ = execute.__self__  # type: ignore[attr-defined]
+    if hasattr(method, "__self__"):  # Airflow 2 looks through the method at its operator
+        watched.__self__ = method.__self__  # type: ignore[attr-defined]
     return watched

@@ -12,6 +12,8 @@ from gpucal_flow.monitor.settings import RUN_OPTIONS, resolve_settings
 from gpucal_flow.util.errors import GpucalError
 
 if TYPE_CHECKING:
+    from gpucal_flow.airflow.session import TaskSession
+    from gpucal_flow.model.criteria import Criteria
     from gpucal_flow.model.findings import Finding
     from gpucal_flow.result import Profile
 
@@ -134,33 +136,44 @@ class GpuCheckOperator(compat.BaseOperator):
         self.artifact_path = artifact_path
         self.conn_id = conn_id
         self._shell: Any = None
+        self._resumed: TaskSession | None = None
         self._validate_literals()
 
     def execute(self, context: Any) -> Any:
-        from gpucal_flow.airflow.session import NOT_FAILURES, task_session
-
         try:
             criteria = resolve_criteria(self._options())
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
-        session = task_session(
-            context, criteria, self.artifact_path, self.conn_id, samples_path=self.samples_path, **self._settings()
-        )
+        if self._resumed:  # a subclass that waits first, and comes here afterwards
+            self._resumed.pause()
+        session = self._session(context, criteria, is_resumed=self._resumed is not None)
         refusal = session.gate(lambda line: self.log.info("%s", line))
         if refusal or (self.python_callable is None and self.bash_command is None):
             session.finish(None)
             if refusal:
                 self._refuse(context, session.profile(), refusal)
             return None
-        with session.watching(NOT_FAILURES):
+        with session.watching_task():
             if self.python_callable:
                 return _call(self.python_callable, self.op_args, self.op_kwargs, context)
             return self._run_shell()
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
+        """A part that follows a deferral is profiled with the others. Only `execute` has the gate."""
+        self._resumed = self._session(context, None, is_resumed=True)
+        with self._resumed.watching_task():
+            return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
         # This runs inside a signal handler, so it must not write to Airflow.
         if self._shell and self._shell.sub_process and self._shell.sub_process.poll() is None:
             self._shell.send_sigterm()
+
+    def _session(self, context: Any, criteria: "Criteria | None", is_resumed: bool) -> "TaskSession":
+        from gpucal_flow.airflow.session import TaskSession
+
+        given = {"samples_path": self.samples_path, **self._settings()}
+        return TaskSession(context, criteria, self.artifact_path, self.conn_id, is_resumed=is_resumed, given=given)
 
     def _options(self) -> dict[str, Any]:
         if _is_literal(self.check_options) and not isinstance(self.check_options, Mapping):

@@ -7,6 +7,16 @@ from gpucal_flow.version import __version__
 # name: (description, example)
 OPTIONS = {
     "interval": ("Seconds between readings, for tasks that do not say. The default is 1.", "0.5"),
+    "torch": ("Whether to time PyTorch's steps, for tasks that do not say. The default is True.", "False"),
+    "stacks": ("Whether to look at what the code does while the GPUs idle or hang. The default is True.", "False"),
+    "hang_after_s": ("Seconds without progress that make a hang. The default is 300.", "600"),
+    "stop_on": ("End a profiled task on any of: hang, idle. Comma-separated. The default is neither.", "hang"),
+    "idle_after_s": (
+        "Seconds for which all of a task's GPUs must idle for stop_on = idle. The default is 1800.",
+        "900",
+    ),
+    "on_finding": ("A function to call with each new warning or failure, as module:function.", "alerts:notify"),
+    "export": ("Also send profiles to any of: otlp, mlflow, wandb. Comma-separated.", "otlp"),
     "artifact_path": ("Where full profiles and their pages are stored, for tasks that do not say.", "s3://bucket/gpu"),
     "conn_id": ("The connection for artifact_path.", "aws_default"),
     "profile_queues": ("Profile every task on these queues, without editing its DAG. Comma-separated.", "gpu,a100"),

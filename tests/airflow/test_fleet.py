@@ -39,7 +39,8 @@ with DAG("d", default_args={"retries": 3}):
     fleet.children["gpu_fleet.check_big_gpus"].min_gpus = 8
     before() >> fleet >> train(fleet.output["passing"])
     strict = GpuFleetCheck("strict", queues=["a"], min_gpus=8, min_passing=1, **options)
-    for group in (fleet, strict):
+    shared = GpuFleetCheck("shared", queues=["a1", "a2", "a3"], **options)
+    for group in (fleet, strict, shared):
         group.roll_up.poke_interval = 1
     edges = {one.task_id: sorted(one.upstream_task_ids) for one in fleet.dag.tasks}
 
@@ -86,6 +87,13 @@ def test_the_roll_up_runs_whatever_the_checks_did_and_hands_on_the_hosts(ran):
 def test_too_few_passes_fail_the_roll_up_once_and_leave_its_report(ran):
     assert ran.state("strict.roll_up") == ("failed", 1)
     assert ran.xcom("strict.roll_up", "gpu_fleet_view")["report"]["exclude"] == "node-a"
+
+
+def test_three_queues_of_one_worker_are_one_node(ran):
+    result = ran.xcom("shared.roll_up", "return_value")
+    assert (result["passing"], result["passing_queues"]) == (["node-a"], ["a1", "a2", "a3"])
+    tiles = {tile["label"]: tile["value"] for tile in ran.xcom("shared.roll_up", "gpu_fleet_view")["report"]["tiles"]}
+    assert (tiles["Passed"], tiles["GPUs"]) == ("1", "2")
 
 
 def test_later_tasks_wait_for_the_roll_up_alone_and_it_waits_for_no_worker(ran):

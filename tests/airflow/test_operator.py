@@ -5,7 +5,9 @@ import re
 import shutil
 import socket
 import sys
+from datetime import datetime, timezone
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,7 @@ pytestmark = [pytest.mark.compat, pytest.mark.timeout(600)]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpu_dag.py"
 IS_AIRFLOW_3 = metadata.version("apache-airflow") >= "3"
 DAGS = """
-import copy, os, signal, time
+import copy, os, signal, sys, time
 from datetime import timedelta
 from pathlib import Path
 try:
@@ -28,12 +30,14 @@ try:
     from airflow.providers.standard.operators.bash import BashOperator
     from airflow.providers.standard.operators.python import PythonOperator
     from airflow.providers.standard.sensors.python import PythonSensor
+    from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
 except ImportError:
     from airflow import DAG
     from airflow.decorators import task
     from airflow.operators.bash import BashOperator
     from airflow.operators.python import PythonOperator
     from airflow.sensors.python import PythonSensor
+    from airflow.triggers.temporal import TimeDeltaTrigger
 from gpucal_flow.airflow import GpuCheckOperator as Check
 from gpucal_flow.monitor.supervisor import Monitor
 
@@ -73,6 +77,42 @@ class Copies(BashOperator):
         twin = copy.copy(self)
         return twin.execute.__self__ is twin
 
+def work_for_a_reading():
+    os.system(os.environ["FIRST_READING"])
+    time.sleep(0.5)
+
+def outlast_a_refresh():
+    work_for_a_reading()
+    time.sleep(6)
+
+def pause(operator, method_name):
+    operator.defer(trigger=TimeDeltaTrigger(timedelta(seconds=2)), method_name=method_name)
+
+class Defers(BashOperator):
+    def execute(self, context):
+        work_for_a_reading()
+        pause(self, "again")
+    def again(self, context, event=None):
+        work_for_a_reading()
+        pause(self, "last")
+    def last(self, context, event=None):
+        work_for_a_reading()
+        return "done"
+
+class WaitsThenChecks(Check):
+    def execute(self, context):
+        pause(self, "then")
+    def then(self, context, event=None):
+        return super().execute(context)
+
+class ChecksThenWaits(Check):
+    def then(self, context, event=None):
+        raise KeyError("afterwards")
+
+def work_then_pause(task):
+    work_for_a_reading()
+    pause(task, "then")
+
 with DAG("d", params={"free": 10}, default_args=QUICK_GATE):
     Check(task_id="two_gpus", min_gpus=2, gpu_name="a100|l4", min_driver_version="550.54", min_compute_capability=8.0,
           max_temperature_c=70, min_free_memory_gib="{{ params.free }}")
@@ -102,6 +142,11 @@ with DAG("d", params={"free": 10}, default_args=QUICK_GATE):
 
     BashOperator(task_id="by_queue", queue="gpu", bash_command=os.environ["FIRST_READING"] + "; echo {{ params.free }}")
     PythonOperator(task_id="by_queue_fails", queue="gpu", python_callable=fail)
+    Defers(task_id="defers", queue="gpu", bash_command="")
+    WaitsThenChecks(task_id="waits_first", min_gpus=2, python_callable=work_for_a_reading)
+    ChecksThenWaits(task_id="fails_later", python_callable=work_then_pause)
+    Check(task_id="exits", python_callable=lambda: sys.exit(0))
+    Check(task_id="gauged", python_callable=outlast_a_refresh)
     Copies(task_id="copies", queue="gpu", bash_command="")
     PythonOperator(task_id="not_chosen", python_callable=lambda: 1)
     PythonSensor(task_id="sensor", queue="gpu", python_callable=lambda: True)
@@ -134,11 +179,12 @@ def ran(library, tmp_path_factory):
             AIRFLOW__GPUCAL__PROFILE_QUEUES="cpu-big, gpu",
             AIRFLOW__GPUCAL__SKIP_OPERATORS="SlurmOperator",
             AIRFLOW__GPUCAL__INTERVAL="0.2",
+            AIRFLOW__GPUCAL__STOP_ON="never",
             AIRFLOW__METRICS__STATSD_ON="true",
             AIRFLOW__METRICS__STATSD_HOST="127.0.0.1",
             AIRFLOW__METRICS__STATSD_PORT=str(statsd.getsockname()[1]),
             AIRFLOW__METRICS__METRICS_USE_PATTERN_MATCH="true",
-            AIRFLOW__METRICS__METRICS_ALLOW_LIST=r"gpucal\..*callable",
+            AIRFLOW__METRICS__METRICS_ALLOW_LIST=r"gpucal\..*(callable|gauged)",
         )
         examples = ["dags test gpu_example"] if IS_AIRFLOW_3 else []
         if examples:
@@ -271,6 +317,41 @@ def test_the_listener_skips_the_rest(ran, task_id):
 def test_the_key_figures_reach_statsd(ran):
     assert "airflow.gpucal.utilization_pct.d.callable:80.0|g" in ran.metrics
     assert "airflow.gpucal.gpus.d.callable:2|g" in ran.metrics
+
+
+def test_gauges_are_sent_while_the_task_runs_and_the_current_ones_return_to_zero(ran):
+    name = "airflow.gpucal.current_utilization_pct.d.gauged:"
+    *running, last = (float(line.removeprefix(name).removesuffix("|g")) for line in ran.metrics if name in line)
+    assert (set(running), last) == ({80}, 0)
+
+
+def test_a_task_that_defers_has_one_profile_of_all_its_parts_without_the_waits(ran):
+    assert (ran.state("defers"), ran.xcom("defers", "return_value")) == (("success", 1), "done")
+    profile = ran.xcom("defers")
+    resumed_s = [event["t_s"] for event in profile["events"] if event["kind"] == "resumed"]
+    edges_s = [0, *resumed_s, profile["duration_s"]]
+    assert [end_s - start_s >= 0.5 for start_s, end_s in pairwise(edges_s)] == [True] * 3
+    assert (profile["state"], profile["devices"][0]["summary"]["utilization_pct"]["mean"]) == ("finished", 80)
+    ended = datetime.fromisoformat(ran.column("defers", "end_date")).replace(tzinfo=timezone.utc)
+    assert (ended - datetime.fromisoformat(profile["started_at"])).total_seconds() > profile["duration_s"] + 4
+
+
+def test_our_own_operator_is_profiled_and_gated_on_either_side_of_a_deferral(ran):
+    waited, failed = ran.xcom("waits_first"), ran.xcom("fails_later")
+    assert (waited["state"], waited["criteria"]["min_gpus"]) == ("finished", 2)
+    assert waited["totals"]["held_gpu_s"] == pytest.approx(2 * waited["duration_s"], rel=0.2)
+    assert (ran.state("fails_later")[0], failed["error"]) == ("failed", "KeyError: 'afterwards'")
+    assert failed["devices"][0]["summary"]["utilization_pct"]["mean"] == 80
+
+
+def test_an_exit_with_0_ends_as_airflow_says(ran):
+    expected = ("failed", "failed") if IS_AIRFLOW_3 else ("success", "finished")
+    assert (ran.state("exits")[0], ran.xcom("exits")["state"]) == expected
+
+
+def test_a_typo_in_the_config_costs_only_its_own_option(ran):
+    assert re.search(r"\[gpucal\] .*stop_on.*'never'", ran.log)
+    assert ran.xcom("by_queue")["interval_s"] == 0.2
 
 
 def test_a_dag_file_that_imports_us_does_no_gpu_work(ran):

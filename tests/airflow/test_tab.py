@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import time
+from urllib.parse import urlsplit
 
 import pytest
 
 import gpucal_flow as gc
+from gpucal_flow.util import wording
 from tests.support.airflows import Airflow
 from tests.support.driver import FIRST_READING, H100, Script, uuid_of
 from tests.support.waiting import samplers, wait_for
@@ -20,6 +22,7 @@ import os, signal, sys, time
 from datetime import timedelta
 from pathlib import Path
 from airflow.providers.standard.operators.bash import BashOperator
+from airflow.providers.standard.operators.hitl import HITLOperator
 from airflow.sdk import DAG, task
 from gpucal_flow.airflow import GpuCheckOperator, GpuFleetCheck
 
@@ -56,6 +59,23 @@ with DAG("various", default_args=QUICK_GATE):
     BashOperator(task_id="remote", bash_command="gpucal run --xcom /dev/stdout -- sleep 1")
     BashOperator(task_id="listened", queue="gpu", bash_command={FIRST_READING!r})
 
+class WorksAroundAQuestion(HITLOperator):
+    def execute(self, context):
+        os.system({FIRST_READING!r})
+        return super().execute(context)
+    def execute_complete(self, context, event):
+        until_told(context["ti"])
+
+def fail_when_told(ti):
+    until_told(ti)
+    raise KeyError("the first try")
+
+with DAG("states", default_args=QUICK_GATE):
+    WorksAroundAQuestion(task_id="asks", queue="gpu", subject="Go on?", options=["yes"])
+    GpuCheckOperator(task_id="refused", min_gpus=3)
+    GpuCheckOperator(task_id="spoilt", python_callable=object)  # its result cannot be stored, so Airflow fails it
+    GpuCheckOperator(task_id="held", python_callable=fail_when_told, pool="held", retries=1, retry_delay=timedelta(0))
+
 with DAG("faults", default_args=QUICK_GATE):
     for name in ("killed", "marked", "terminated"):
         GpuCheckOperator(task_id=name, python_callable=until_told)
@@ -81,7 +101,8 @@ def airflow(library, tmp_path_factory, browser):
     airflow = Airflow(home, DAGS, **script.environment, AIRFLOW__GPUCAL__PROFILE_QUEUES="gpu")
     airflow.script = script
     with airflow.serving("/flow"):
-        for dag_id in ("live", "various", "screen"):  # they run while the browser logs in
+        assert airflow.request("/api/v2/pools", {"name": "held", "slots": 1})[0] == 201
+        for dag_id in ("live", "various", "screen", "states"):  # they run while the browser logs in
             airflow.trigger(dag_id)
         yield airflow
 
@@ -167,6 +188,7 @@ def test_the_tab_grows_live_ends_with_a_failed_tasks_report_and_is_closed_to_str
     task = f"{airflow.url}/api/v2/dags/live/dagRuns/r/taskInstances/train"
     for path in ("xcomEntries/gpu_profile", "state-store", "state-store/gpu_profile.try_1"):
         assert stranger.request.get(f"{task}/{path}").status == 401
+    assert stranger.request.get(f"{airflow.url}/gpucal/dags/live/tries?run_id=r").status == 401
     assert {status for status, _ in answers} == {200, 401}
     assert not any(uuid_of(0) in body for _, body in answers)
 
@@ -176,7 +198,7 @@ def test_the_tab_grows_live_ends_with_a_failed_tasks_report_and_is_closed_to_str
     stranger.close()
 
 
-def test_tries_mapped_tasks_returned_profiles_the_empty_state_and_the_runs_list(airflow, open_tab, page):
+def test_tries_returned_profiles_and_the_empty_state(airflow, open_tab, page):
     for task_id, index in (("flaky", -1), ("shard", 0), ("shard", 1), ("plain", -1), ("remote", -1), ("listened", -1)):
         ends(airflow, task_id, "success", index)
 
@@ -189,29 +211,139 @@ def test_tries_mapped_tasks_returned_profiles_the_empty_state_and_the_runs_list(
     assert open_tab("various/runs/r/tasks/remote/plugin/gpu").locator("h1").inner_text() == "sleep"
     empty = open_tab("various/runs/r/tasks/plain/plugin/gpu").locator(".empty")
     assert "@task.gpu_profile" in empty.inner_text()
+    assert open_tab("various/runs/r/tasks/flaky/plugin/gpu?try_number=1").locator(".state").inner_text() == "failed"
 
+
+def column(tab, name):
+    index = tab.locator("th").all_inner_texts().index(name) + 1
+    return tab.locator(f"td:nth-child({index}) > div:first-child").all_inner_texts()
+
+
+def test_the_runs_list_has_totals_and_every_try_sorts_and_asks_once(airflow, open_tab, page):
+    wait_for(lambda: airflow.request("/api/v2/dags/various/dagRuns/r")[1]["state"] == "success", 240, 0.5)
+    page.clock.install()
+    asked = []
+    page.on("request", lambda request: request.frame.parent_frame and asked.append(request.url))
     tab = open_tab("various/runs/r/plugin/gpus")
     tab.locator("tbody tr").first.wait_for()
-    assert tab.get_by_role("link").all_inner_texts() == ["flaky", "listened", "remote", "shard [0]", "shard [1]"]
-    assert "50.8 of 79.6 GiB" in tab.locator("tbody tr").nth(1).inner_text()
+    assert list(zip(column(tab, "Task"), column(tab, "Try"), column(tab, "State"), strict=True)) == [
+        ("flaky", "1", "failed"),
+        ("flaky", "2", "success"),
+        *((name, "1", "success") for name in ("listened", "remote", "shard [0]", "shard [1]")),
+    ]
+    assert "50.8 of 79.6 GiB" in tab.locator("tbody tr").nth(2).inner_text()
+    assert column(tab, "Host")[1] == airflow.xcom("flaky")["host"]["name"]
+    stored = [
+        *(airflow.stored_state("flaky"), airflow.xcom("flaky"), airflow.xcom("listened")),
+        *(json.loads(airflow.xcom("remote", "return_value")), *(airflow.xcom("shard", map_index=i) for i in (0, 1))),
+    ]
+    for label, key, say in (("Cost", "usd", wording.dollars), ("Energy", "energy_j", wording.energy)):
+        tile = tab.locator(".tiles > div", has=tab.get_by_text(label, exact=True))
+        assert tile.locator("dd").first.inner_text() == say(sum(one["totals"][key] or 0 for one in stored))
+
+    longest_first = [wording.duration(s) for s in sorted((one["duration_s"] for one in stored), reverse=True)]
+    for expected in (longest_first, longest_first[::-1]):
+        tab.get_by_role("button", name="Ran").dispatch_event("click")
+        assert column(tab, "Ran") == expected
+
+    page.clock.run_for(120_000)
+    assert [urlsplit(url).path.rpartition("/")[2] for url in asked] == ["tab", "r", "tries"]
     tab.get_by_role("link", name="shard [1]").click()
-    page.wait_for_url("**/shard/mapped/1/plugin/gpu")
+    page.wait_for_url("**/shard/mapped/1/plugin/gpu?try_number=1")
     assert tab.locator("h1").inner_text() == "various/r/shard/1"
+
+
+def test_a_try_that_succeeded_is_stored_whole_only_once(airflow):
+    ends(airflow, "flaky", "success")
+    failed, succeeded = (airflow.stored_state("flaky", number) for number in (1, 2))
+    assert ("is_summary" in failed, "is_summary" in airflow.xcom("flaky")) == (False, False)
+    assert len(json.dumps(succeeded)) < 6000
+    summaries = airflow.xcom("flaky", "gpu_summary")
+    assert [(one["context"]["attempt"], one["state"]) for one in summaries] == [(1, "failed"), (2, "finished")]
+    assert summaries[1] == succeeded
+    assert airflow.xcom("flaky", "gpu_profile_view") is None
+
+
+def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, open_tab):
+    """They wrote no summary, and the first of them no totals."""
+    ends(airflow, "plain", "success")
+    ends(airflow, "listened", "success")
+    old = {key: value for key, value in airflow.xcom("listened").items() if key not in ("totals", "recommendation")}
+    task = "/api/v2/dags/various/dagRuns/r/taskInstances/plain"
+    assert airflow.request(f"{task}/xcomEntries", {"key": "gpu_profile", "value": old})[0] == 201
+    assert open_tab("various/runs/r/tasks/plain/plugin/gpu").locator(".state").inner_text() == "finished"
+    (row,) = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]["rows"]
+    assert row["cells"]["Peak memory"]["text"] == "50.8 of 79.6 GiB"
+    assert airflow.request(f"{task}/xcomEntries/gpu_profile", {"value": {**old, "version": 2}}, "PATCH")[0] == 200
+    listed = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]
+    assert (listed["rows"], ["upgrade gpucal-flow" in note for note in listed["notes"]]) == ([], [True])
+
+
+def test_awaiting_a_human_is_no_failure_and_the_parts_are_one_profile(airflow, open_tab):
+    ends(airflow, "asks", "awaiting_input")
+    first = airflow.xcom("asks")
+    tab = open_tab("states/runs/r/tasks/asks/plugin/gpu")
+    assert (tab.locator(".state").inner_text(), tab.locator(".answer.fail").count()) == ("awaiting input", 0)
+    answer = "/api/v2/dags/states/dagRuns/r/taskInstances/asks/-1/hitlDetails"
+    assert airflow.request(answer, {"chosen_options": ["yes"]}, "PATCH")[0] == 200
+    tab.locator(".state", has_text="live").wait_for()
+    assert airflow.stored_state("asks")["duration_s"] > first["duration_s"]
+    (airflow.home / "asks.stop").touch()
+    ends(airflow, "asks", "success")
+    whole = airflow.xcom("asks")
+    assert (whole["state"], whole["started_at"]) == ("finished", first["started_at"])
+    assert [event["t_s"] for event in whole["events"] if event["kind"] == "resumed"] == [first["duration_s"]]
+
+
+def test_airflows_state_wins_over_the_profiles(airflow, open_tab):
+    for task_id, headline in (("refused", "GPUs"), ("spoilt", "The task failed after its profile was stored.")):
+        ends(airflow, task_id, "failed")
+        tab = open_tab(f"states/runs/r/tasks/{task_id}/plugin/gpu")
+        assert tab.locator(".state").inner_text() == "failed"
+        assert headline in tab.locator(".answer.fail h2").inner_text()
+        (row,) = airflow.request(f"/gpucal/dags/states/tries?run_id=r&task_id={task_id}")[1]["rows"]
+        assert (row["state"], row["status"]) == ("failed", "fail")
+
+
+def test_an_outage_is_not_shown_as_live_nor_one_try_as_the_next(airflow, open_tab, page):
+    wait_for(lambda: has_readings(airflow, "states", "held"), 240, 0.5)
+    tab = open_tab("states/runs/r/tasks/held/plugin/gpu")
+    tab.locator(".state.running").wait_for()
+
+    def green():
+        return tab.locator("main").evaluate("main => getComputedStyle(main).getPropertyValue('--pass')")
+
+    before = green()
+    page.route("**/api/v2/**", lambda route: route.fulfill(status=503))
+    assert "503" in tab.locator(".outage:visible").inner_text()
+    assert (tab.locator(".state").inner_text(), green() == before) == ("not updating", False)
+    page.unroute("**/api/v2/**")
+    tab.locator(".state.running").wait_for()
+    assert (tab.locator(".outage:visible").count(), green()) == (0, before)
+
+    closed = {"pool": "held", "slots": 0, "include_deferred": False}
+    assert airflow.request("/api/v2/pools/held", closed, "PATCH")[0] == 200
+    (airflow.home / "held.stop").touch()
+    wait_for(lambda: airflow.state("held") == ("scheduled", 2), 240, 0.5)
+    tab.get_by_text("Try 2 is not running yet.").wait_for()
+    assert airflow.xcom("held")["context"]["attempt"] == 1
+    rows = airflow.request("/gpucal/dags/states/tries?run_id=r&task_id=held")[1]["rows"]
+    assert [(row["try_number"], row["state"]) for row in rows] == [(1, "failed")]
 
 
 def test_a_fleets_report_is_in_the_roll_ups_tab_in_the_runs_list_and_in_a_download(airflow, open_tab, page, tmp_path):
     ends(airflow, "gpu_fleet.roll_up", "success")
     tab = open_tab("screen/runs/r/plugin/gpus")
-    assert "Leave out 1 of 2 nodes." in tab.locator("tbody tr").last.inner_text()
+    assert "1 task gave no result" in tab.locator("tbody tr").last.inner_text()
     tab.get_by_role("link", name="gpu_fleet.roll_up").click()
-    assert tab.locator(".exclude").inner_text() == "absent"
+    tab.get_by_text("absent").first.wait_for()
 
     with page.expect_download() as download:
         tab.get_by_role("button", name="Download report").click()
     download.value.save_as(tmp_path / "fleet.html")
     page.errors.clear()  # those of Airflow's own pages
     page.goto((tmp_path / "fleet.html").as_uri())
-    assert (page.locator(".node-map span").count(), page.errors) == (2, [])
+    assert ("1 task gave no result" in page.locator("h2").first.inner_text(), page.errors) == (True, [])
 
 
 def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):
@@ -236,6 +368,8 @@ def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):
         assert tab.locator(".state").inner_text() == "stopped reporting"
         assert (tab.locator(".answer.fail").count(), tab.locator(".pass").count()) == (1, 0)
         assert tab.locator(".lead .line").count() == 4
+    rows = airflow.request("/gpucal/dags/faults/tries?run_id=r")[1]["rows"]
+    assert {row["task_id"] for row in rows if row["status"] == "fail"} >= {"killed", "marked", "shell", "late"}
     wait_for(lambda: not samplers(airflow.script), 120)
 
 

@@ -73,7 +73,7 @@ def test_the_tab_shows_the_fleets_report(cluster, page):
     cluster.log_in(page)
     page.goto(f"{cluster.url}/dags/screen/runs/r/tasks/gpu_fleet.roll_up/plugin/gpu")
     tab = page.frame_locator("iframe")
-    assert tab.locator(".exclude").inner_text() == "c,gpu02"
+    assert tab.locator(".exclude").inner_text() == "gpu02"
     assert "No worker had taken its check" in tab.locator(".answer").inner_text()
 
 

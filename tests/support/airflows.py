@@ -58,6 +58,14 @@ class Airflow:
         query = "select state, try_number from task_instance where task_id = ? and map_index = ?"
         return self._row(query, task_id, map_index) or (None, 0)
 
+    def column(self, task_id, name):
+        return self._row(f"select {name} from task_instance where task_id = ?", task_id)[0]
+
+    def stored_state(self, task_id, try_number=1, map_index=-1):
+        query = "select value from task_state_store where task_id = ? and key = ? and map_index = ?"
+        row = self._row(query, task_id, f"gpu_profile.try_{try_number}", map_index)
+        return row and json.loads(row[0])
+
     def xcom(self, task_id, key="gpu_profile", map_index=-1):
         row = self._row(
             "select cast(value as text) from xcom where task_id = ? and key = ? and map_index = ?",
@@ -89,14 +97,14 @@ class Airflow:
         self._token = wait_for(lambda: self.request("/auth/token", login)[1], 240, 0.5)["access_token"]
 
     @contextlib.contextmanager
-    def serving(self, prefix=""):
+    def serving(self, prefix="", also=()):
         """The API server, and a scheduler with the local executor. The DAGs are parsed once, beforehand."""
         self.choose_address(prefix)
         output = self.run("dags reserialize")
         assert "airflow dags reserialize: succeeded" in output, output
         with (self.home / "servers.log").open("w") as log:
             options = {"env": self.environment, "stdout": log, "stderr": log, "start_new_session": True}
-            self._servers = [subprocess.Popen([*CLI, line], **options) for line in SERVERS]
+            self._servers = [subprocess.Popen([*CLI, line], **options) for line in (*SERVERS, *also)]
         try:
             self.wait_for_token()
             yield self

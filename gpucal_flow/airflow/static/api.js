@@ -1,14 +1,19 @@
-// Finds profiles through Airflow's REST API, as the user who is logged in.
+// Finds profiles through Airflow's REST API, as the user who is logged in. The keys are those of stored.py.
 
 const place = Object.fromEntries(new URLSearchParams(location.search));
 const segment = (name) => encodeURIComponent(name);
-const RUN_API = `../api/v2/dags/${segment(place.dag)}/dagRuns/${segment(place.run)}/taskInstances`;
+const RUN_API = `../api/v2/dags/${segment(place.dag)}/dagRuns/${segment(place.run)}`;
 // Operators whose work runs elsewhere, and may return what `gpucal run --xcom` wrote.
 const MAY_RETURN_A_PROFILE = /pod|kubernetes|docker|ssh|bash/i;
-const PAGE_SIZE = 100;
+const REQUEST_TIMEOUT_MS = 20000;
+const FAILED_STATES = new Set(["failed", "up_for_retry", "restarting"]);
+const FINAL_STATES = new Set(["success", "failed", "skipped", "removed", "upstream_failed"]);
 
-async function get(path, query = {}) {
-  const response = await fetch(`${RUN_API}${path}?${new URLSearchParams(query)}`);
+async function get(url, query = {}) {
+  const signal = AbortSignal.timeout(REQUEST_TIMEOUT_MS);
+  const response = await fetch(`${url}?${new URLSearchParams(query)}`, { signal }).catch(() => {
+    throw new Error("Airflow's API does not answer.");
+  });
   if (response.status === 404) return null;
   if (response.status === 401) throw new Error("Log in to Airflow to see GPU profiles.");
   if (response.status === 403) throw new Error("Your account may not read this task's data.");
@@ -16,13 +21,18 @@ async function get(path, query = {}) {
   return response.json();
 }
 
-async function getAll(path, field, query = {}) {
-  const items = [];
-  for (;;) {
-    const batch = await get(path, { ...query, limit: PAGE_SIZE, offset: items.length });
-    items.push(...(batch?.[field] ?? []));
-    if (!batch?.[field].length || items.length >= (batch.total_entries ?? Infinity)) return items;
-  }
+function getOf(instance, path) {
+  return get(`${RUN_API}/taskInstances/${segment(instance.task_id)}/${path}`, { map_index: instance.map_index });
+}
+
+function hasEnded(airflowState) {
+  return FINAL_STATES.has(airflowState) || FAILED_STATES.has(airflowState);
+}
+
+// A cleared task has no state, and keeps its last try's number until it is scheduled again.
+async function airflowStateOf(instance, tryNumber) {
+  if (tryNumber === instance.try_number && instance.state) return instance.state;
+  return (tryNumber > 0 && (await getOf(instance, `tries/${tryNumber}`))?.state) || null;
 }
 
 // DockerOperator returns JSON as text, and SSHOperator returns that text in base64.
@@ -35,40 +45,37 @@ function asProfile(value) {
   return value?.format === "gpucal.profile" && value.report ? value : null;
 }
 
-async function xcomOf(instance, key) {
-  const entry = await get(`/${segment(instance.task_id)}/xcomEntries/${key}`, { map_index: instance.map_index });
-  return asProfile(entry?.value);
+// The newest whole profile of that try, or else its summary. XCom keeps a try's values until the next one starts.
+async function profileOf(instance, tryNumber, airflowState) {
+  const state = await getOf(instance, `state-store/gpu_profile.try_${tryNumber}`);
+  const stored = asProfile(state?.value);
+  const isWhole = stored && !stored.is_summary;
+  if (isWhole && airflowState === "running") return stored;
+
+  const isOfTry = (profile) => profile?.context?.attempt === tryNumber;
+  let xcom = await getOf(instance, "xcomEntries/gpu_profile");
+  // An XCom backend leaves a reference here.
+  if (xcom && !asProfile(xcom.value)) xcom = await getOf(instance, "xcomEntries/gpu_profile_view");
+  const pushed = asProfile(xcom?.value);
+  if (isOfTry(pushed) && !(isWhole && Date.parse(state.updated_at) > Date.parse(xcom.timestamp))) return pushed;
+  if (stored) return stored;
+
+  const summaries = (await getOf(instance, "xcomEntries/gpu_summary"))?.value;
+  const summary = Array.isArray(summaries) && summaries.map(asProfile).find(isOfTry);
+  return summary || (tryNumber === instance.try_number ? returnedProfileOf(instance) : null);
 }
 
-// The state store has every try, live or finished. XCom has only the latest, but keeps it for longer.
-async function profileOf(instance, tryNumber) {
-  const key = `gpu_profile.try_${tryNumber}`;
-  const entry = await get(`/${segment(instance.task_id)}/state-store/${key}`, { map_index: instance.map_index });
-  const stored = asProfile(entry?.value);
-  if (tryNumber !== instance.try_number || (stored && (stored.state !== "running" || isRunning(instance)))) return stored;
-  const returned = async () => (MAY_RETURN_A_PROFILE.test(instance.operator) ? xcomOf(instance, "return_value") : null);
-  return (await xcomOf(instance, "gpu_profile")) ?? stored ?? (await returned());
+async function returnedProfileOf(instance) {
+  return MAY_RETURN_A_PROFILE.test(instance.operator) ? asProfile(await resultOf(instance, "return_value")) : null;
 }
 
-function isRollUp(instance) {
-  return instance.operator === "GpuFleetRollUp";
-}
-
-// A cleared task keeps its XCom until it starts again, so only an ended one is asked.
 async function fleetOf(instance) {
-  if (!["success", "failed"].includes(instance.state)) return null;
-  const entry = await get(`/${segment(instance.task_id)}/xcomEntries/gpu_fleet_view`, { map_index: instance.map_index });
-  return entry?.value?.format === FLEET_FORMAT ? entry.value : null;
+  const fleet = await resultOf(instance, "gpu_fleet_view");
+  return fleet?.format === FLEET_FORMAT ? fleet : null;
 }
 
-function isRunning(instance) {
-  return instance.state === "running";
-}
-
-// A killed task leaves a snapshot that says "running". And a task can fail after its work. Airflow knows better.
-function stateFor(profile, instance, tryNumber) {
-  const over = tryNumber !== instance.try_number || !isRunning(instance);
-  if (profile.state === "running" && over) return "interrupted";
-  const failed = tryNumber === instance.try_number && ["failed", "up_for_retry"].includes(instance.state);
-  return profile.state === "finished" && failed && profile.report.status !== "fail" ? "failed" : null;
+// A value that names no try is the latest try's only if that has ended, and it was written since that was queued.
+async function resultOf(instance, key) {
+  const entry = FINAL_STATES.has(instance.state) ? await getOf(instance, `xcomEntries/${key}`) : null;
+  return entry && !(Date.parse(entry.timestamp) < Date.parse(instance.queued_when)) ? entry.value : null;
 }

@@ -1,13 +1,22 @@
-// The GPU tab: one task's report, a fleet's, or a list of a run's profiled tasks.
+// The GPU tab: one try's report, a fleet's, or the list of a run's tries.
 
 const POLL_MS = 3000;
-const PARALLEL_REQUESTS = 4;
-const NOT_STARTED = new Set([null, "none", "scheduled", "queued", "deferred", "up_for_retry", "up_for_reschedule"]);
+const LIST_POLL_MS = 10000;
+// Once all has ended, only the reader can change anything, by clearing a task. So a click brings this long of polling.
+const AWAKE_MS = 10000;
+const PAUSE_WORDS = new Map([
+  ["deferred", "deferred"], ["awaiting_input", "awaiting input"], ["up_for_reschedule", "rescheduled"],
+  ["scheduled", "resuming"], ["queued", "resuming"], ["running", "still running"]]);
+// Beside the states of a profile, the page's header shows these.
+const OTHER_WORDS = [["skipped", "skipped"], ["overruled", "success, says Airflow"], ["unconfirmed", "not updating"]];
+[...PAUSE_WORDS.values()].forEach((word) => STATE_WORDS.set(word, word));
+OTHER_WORDS.forEach(([state, word]) => STATE_WORDS.set(state, word));
 
 const root = document.getElementById("gpucal");
 const bar = html("nav", { class: "bar" });
-const tab = { chosenTry: null, shown: null, barKey: null, settled: new Map(), timer: null, turn: 0 };
-root.before(bar);
+const outage = html("p", { class: "outage", role: "alert", hidden: "" });
+const tab = { chosenTry: null, askedTry: null, shown: null, barKey: null, timer: null, turn: 0, awakeUntil: 0, heardAt: null };
+root.before(outage, bar);
 
 // Drawing only what has changed leaves the reader's cursor, selection and open menus alone.
 function showOnce(key, draw) {
@@ -32,30 +41,71 @@ function showEmpty(title) {
       html("li", {}, "In a pod, container or SSH command, use ", html("code", {}, "gpucal run --xcom"), ".")));
 }
 
-// Each of these returns how to draw what it fetched, so that a late answer can be dropped.
+// Each of these returns how to draw what it fetched, so that a late answer can be dropped, and when to ask again.
 async function fetchTask() {
   const index = /^\d+$/.test(place.map) ? `/${place.map}` : "";
-  const instance = await get(`/${segment(place.task)}${index}`);
+  const instance = await get(`${RUN_API}/taskInstances/${segment(place.task)}${index}`);
   if (!instance) return fetchList();  // a mapped task as a whole
-  if (isRollUp(instance)) return fetchFleet(instance);
-  const tryNumber = tab.chosenTry ?? instance.try_number;
-  const profile = await settledProfileOf(instance, tryNumber);
-  return () => {
+  if (instance.operator === "GpuFleetRollUp") return fetchFleet(instance);
+  const tryNumber = tryToShow(instance);
+  const airflowState = await airflowStateOf(instance, tryNumber);
+  const profile = await profileOf(instance, tryNumber, airflowState);
+  const draw = () => {
     showBar(instance, tryNumber, profile);
-    if (profile) {
-      const state = stateFor(profile, instance, tryNumber);
-      showOnce([tryNumber, profile.duration_s, profile.state, state].join(), () => showProfile(profile, state));
-    } else if (tryNumber === instance.try_number && NOT_STARTED.has(instance.state)) {
-      showMessage("This task is not running yet.", html("p", {}, "If it is profiled, its report appears here."));
-    } else {
-      showEmpty(isRunning(instance) ? "No GPU profile so far." : "This task has no GPU profile.");
-    }
+    if (profile) showTry(profile, tryNumber, airflowState);
+    else showNoProfile(instance, tryNumber, airflowState);
   };
+  return { draw, waitMs: FINAL_STATES.has(instance.state) ? null : POLL_MS };
+}
+
+// Airflow's own pages keep the try in their address, which they change without reloading the frame.
+function tryToShow(instance) {
+  const asked = Number(place.try_number ?? new URLSearchParams(parent.location.search).get("try_number"));
+  if (asked !== tab.askedTry) Object.assign(tab, { askedTry: asked, chosenTry: asked });
+  const exists = Number.isInteger(tab.chosenTry) && tab.chosenTry >= 1 && tab.chosenTry <= instance.try_number;
+  return exists ? tab.chosenTry : instance.try_number;
+}
+
+function showTry(profile, tryNumber, airflowState) {
+  const state = stateFor(profile, airflowState);
+  // A refused check knows why its task failed, and says so better than the page would.
+  const knew = state === "failed" && profile.state === "finished" && profile.report.status === "fail";
+  const drawn = knew ? { ...profile, state } : { ...profile, report: reportOf(profile, profile.state) };
+  showOnce([tryNumber, profile.duration_s, profile.state, state].join(), () => showProfile(drawn, state));
+}
+
+// Airflow knows better than a profile does. A killed task leaves "running" behind, and a deferred one "finished".
+function stateFor(profile, airflowState) {
+  const stored = profile.state ?? "finished";
+  if (!hasEnded(airflowState)) {
+    if (stored === "running" && (airflowState === "running" || isFresh(profile))) return null;
+    return ENDINGS.has(stored) ? stored : PAUSE_WORDS.get(airflowState) ?? null;
+  }
+  if (stored === "running") return "interrupted";
+  if (FAILED_STATES.has(airflowState)) return stored === "interrupted" ? stored : "failed";
+  if (ENDINGS.has(stored)) return airflowState === "success" ? "overruled" : stored;
+  return airflowState === "skipped" ? "skipped" : "finished";
+}
+
+function isFresh(profile) {
+  return Date.now() - Date.parse(profile.started_at) < (profile.duration_s + SILENT_AFTER_S) * 1000;
+}
+
+function showNoProfile(instance, tryNumber, airflowState) {
+  if (tryNumber < instance.try_number) {
+    showMessage(`Try ${tryNumber} has no GPU profile.`,
+      html("p", {}, "It was not profiled, or it ended before its first snapshot, or its profile has expired."));
+  } else if (hasEnded(airflowState) || airflowState === "running") {
+    showEmpty(airflowState === "running" ? "No GPU profile so far." : "This task has no GPU profile.");
+  } else {
+    showMessage(`${tryNumber > 1 ? `Try ${tryNumber}` : "This task"} is not running yet.`,
+      html("p", {}, "If it is profiled, its report appears here."));
+  }
 }
 
 async function fetchFleet(instance) {
-  const fleet = await settledProfileOf(instance, instance.try_number);
-  return () => {
+  const fleet = await fleetOf(instance);
+  const draw = () => {
     if (fleet) {
       showOnce(instance.end_date, () => {
         showFleet(fleet);
@@ -66,19 +116,26 @@ async function fetchFleet(instance) {
       showMessage("There is no fleet report yet.", html("p", {}, "It appears here once the checks have been rolled up."));
     }
   };
+  return { draw, waitMs: FINAL_STATES.has(instance.state) ? null : POLL_MS };
 }
 
-// A try that has ended cannot change, so it is fetched once.
-async function settledProfileOf(instance, tryNumber) {
-  const fetchIt = isRollUp(instance) ? fleetOf : profileOf;
-  if (isRunning(instance) && tryNumber === instance.try_number) return fetchIt(instance, tryNumber);
-  const key = JSON.stringify([instance.task_id, instance.map_index, tryNumber, instance.state, instance.end_date]);
-  if (!tab.settled.has(key)) tab.settled.set(key, await fetchIt(instance, tryNumber));
-  return tab.settled.get(key);
+// The run's state is read first, so that the list that follows its end is complete.
+async function fetchList() {
+  const run = await get(RUN_API);
+  const only = place.task ? { task_id: place.task } : {};
+  const list = run && await get(`dags/${segment(place.dag)}/tries`, { run_id: place.run, ...only });
+  const drawList = () => root.replaceChildren(runList(list, drawList));
+  const draw = () => {
+    if (!list) showMessage("Airflow has no such run.");
+    else if (list.rows.length || list.notes.length) showOnce(JSON.stringify(list), drawList);
+    else showEmpty(`No task in this run has a GPU profile${FINAL_STATES.has(run.state) ? "" : " so far"}.`);
+  };
+  const isOver = !list || (FINAL_STATES.has(run.state) && !list.rows.some((row) => row.state === "running"));
+  return { draw, waitMs: isOver ? null : LIST_POLL_MS };
 }
 
 function showBar(instance, tryNumber, profile) {
-  const key = [instance.try_number, tryNumber, Boolean(profile)].join();
+  const key = [instance.try_number, tryNumber, Boolean(profile), profile?.is_summary].join();
   if (key === tab.barKey) return;
   tab.barKey = key;
   const options = Array.from({ length: instance.try_number }, (_, i) => (
@@ -89,15 +146,19 @@ function showBar(instance, tryNumber, profile) {
     timeline.zoom = null;
     poll();
   });
-  const save = downloadButton(() => download(asDrawn(page.profile)));
   bar.replaceChildren();
-  fill(bar, {}, [instance.try_number > 1 && tries, profile && save]);
+  fill(bar, {}, [
+    profile?.is_summary && html("span", { class: "remark" }, "Only a summary of this try is kept."),
+    parent === window && html("a", { href: `tab?${new URLSearchParams({ dag: place.dag, run: place.run })}` }, "Whole run"),
+    instance.try_number > 1 && tries,
+    profile && downloadButton(() => download(asDrawn(page.profile))),
+  ]);
 }
 
+// A file has no Airflow to ask, so it keeps the ending that is shown here.
 function asDrawn(profile) {
   const state = stateOf(profile);
-  const report = reportOf(profile, state);
-  return { ...profile, state, report, status: ENDINGS.has(state) ? "fail" : profile.status };
+  return ENDINGS.has(state) ? { ...profile, state, report: reportOf(profile, state), status: "fail" } : profile;
 }
 
 function downloadButton(onClick) {
@@ -121,63 +182,39 @@ function download(profile, fleet = null) {
   setTimeout(() => URL.revokeObjectURL(url), 10000);
 }
 
-async function fetchList() {
-  const only = place.task ? { task_id: place.task } : {};
-  const instances = await getAll("", "task_instances", only);
-  const pushed = await getAll(`/${place.task ? segment(place.task) : "~"}/xcomEntries`, "xcom_entries", { xcom_key: "gpu_profile" });
-  const withXcom = new Set(pushed.map((entry) => entry.task_id));
-  const waiting = instances.filter((instance) => instance.try_number > 0 && (
-    instance.state !== "success" || isRollUp(instance) || withXcom.has(instance.task_id) || MAY_RETURN_A_PROFILE.test(instance.operator)));
-  const found = [];
-  await Promise.all(Array.from({ length: PARALLEL_REQUESTS }, async () => {
-    for (let instance; (instance = waiting.shift());) {
-      const profile = await settledProfileOf(instance, instance.try_number);
-      if (profile) found.push({ instance, profile });
-    }
-  }));
-  found.sort((a, b) => a.instance.task_id.localeCompare(b.instance.task_id) || a.instance.map_index - b.instance.map_index);
-  const key = found.map(({ instance, profile }) => [instance.id, instance.state, profile.duration_s]).join();
-  const columns = ["Task", "State", "Run", ...KEY_FIGURES.values(), "Verdict"];
-  return () => (found.length
-    ? showOnce(key, () => root.replaceChildren(html("section", { class: "tasks" }, table(columns, found.map(rowOf)))))
-    : showEmpty("No task in this run has a GPU profile."));
-}
-
-// By tile id. The tiles of an older XCom value have only their label.
-const KEY_FIGURES = new Map([["busy", "Busy"], ["peak-memory", "Peak memory"], ["energy", "Energy"]]);
-
-function rowOf({ instance, profile }) {
-  const mapped = instance.map_index >= 0;
-  const path = `../dags/${segment(place.dag)}/runs/${segment(place.run)}/tasks/${segment(instance.task_id)}`;
-  const link = html("a", { href: `${path}${mapped ? `/mapped/${instance.map_index}` : ""}/plugin/gpu` },
-    instance.task_id, mapped && ` [${instance.rendered_map_index ?? instance.map_index}]`);
-  link.addEventListener("click", (event) => {
-    event.preventDefault();  // the frame's sandbox ignores target="_top", but it lets us click a link of the UI's
-    Object.assign(parent.document.createElement("a"), { href: link.href }).click();
-  });
-  const state = stateFor(profile, instance, instance.try_number) ?? profile.state ?? "finished";
-  const report = reportOf(profile, state);
-  return [
-    link,
-    STATE_WORDS.get(state) ?? "",
-    report.facts.slice(1).join(" \u00b7 "),
-    ...[...KEY_FIGURES].map(([id, label]) =>
-      report.tiles.find((tile) => (tile.id ? tile.id === id : tile.label === label))?.value ?? "\u2013"),
-    html("span", {}, sign(report.status), " ", report.simulated && "Simulated data. ", report.headline),
-  ];
+// What is already drawn outlasts a fault of the API, but is not called live or shown green.
+function showOutage(error) {
+  if (!root.querySelector("header, .run-list")) {
+    showMessage("The GPU profile could not be shown.", html("p", {}, error.message));
+    return;
+  }
+  outage.textContent = `${error.message} This is how things stood at ${tab.heardAt.toLocaleTimeString()}.`;
+  outage.hidden = false;
+  if (page.profile && stateOf(page.profile) === "running") showOnce("outage", () => showProfile(page.profile, "unconfirmed"));
 }
 
 async function poll() {
   clearTimeout(tab.timer);
   const turn = ++tab.turn;
+  if (document.hidden) return;
+  let waitMs = POLL_MS;
   try {
-    const draw = document.hidden ? null : await (place.task ? fetchTask() : fetchList());
-    if (turn === tab.turn) draw?.();
+    const latest = await (place.task ? fetchTask() : fetchList());
+    if (turn !== tab.turn) return;
+    tab.heardAt = new Date();
+    outage.hidden = true;
+    latest.draw();
+    waitMs = latest.waitMs ?? (Date.now() < tab.awakeUntil ? POLL_MS : null);
   } catch (error) {
-    // A report that is already drawn outlasts a stumble of the API.
-    if (!root.querySelector("header")) showMessage("The GPU profile could not be shown.", html("p", {}, error.message));
+    if (turn !== tab.turn) return;
+    showOutage(error);
   }
-  if (turn === tab.turn) tab.timer = setTimeout(poll, POLL_MS);
+  tab.timer = waitMs && setTimeout(poll, waitMs);
+}
+
+function wake() {
+  tab.awakeUntil = Date.now() + AWAKE_MS;
+  tab.timer ??= setTimeout(poll, POLL_MS);
 }
 
 function followTheme() {
@@ -188,5 +225,11 @@ function followTheme() {
   copy();
 }
 
-if (parent !== window) followTheme();
+if (parent !== window) {
+  followTheme();
+  const untilClosed = new AbortController();
+  addEventListener("pagehide", () => untilClosed.abort());
+  parent.addEventListener("click", wake, { capture: true, signal: untilClosed.signal });
+}
+document.addEventListener("visibilitychange", poll);
 poll();
