@@ -16,13 +16,13 @@ from gpucal_flow.util import bounded
 from gpucal_flow.util.errors import GpucalError, describe
 
 PREFIX = "/gpucal-history"
-FORMAT = "gpucal.task-summaries"
+FORMAT, VERSION = "gpucal.task-summaries", 1
 TOKEN_VARIABLE = "AIRFLOW_CLI_TOKEN"  # airflowctl's
 TIMEOUT_S = 120
 MAX_BYTES = 256 * 2**20
-_A_DAGS_PAGE = re.compile(r"(.*?)(?:/dags/([^/]+))?/*")
+_A_DAGS_PAGE = re.compile(r"(.*?)(?:/dags(?:/([^/]+).*)?)?/*", re.DOTALL)
 _LOG_IN = f"set {TOKEN_VARIABLE} to a token from its /auth/token"
-_REFUSALS = {401: f"Airflow wants a login: {_LOG_IN}", 403: f"Airflow refused the token: {_LOG_IN}"}
+_REFUSALS = {401: f"Airflow wants a login: {_LOG_IN}", 403: "the token is not valid, or may not read that DAG"}
 _NO_PLUGIN = "it does not serve gpucal's history, which needs Airflow 3.3 with gpucal-flow on the API server"
 
 
@@ -48,6 +48,8 @@ def served_tasks(
     query = {"dag": dag and unquote(dag), "since": since and since.isoformat()}
     try:
         answer = _get(f"{server}{PREFIX}/tasks?{urlencode({key: value for key, value in query.items() if value})}")
+        if answer.get("version") != VERSION:
+            raise GpucalError("its gpucal is newer than this one: upgrade gpucal-flow")
         unreadable.update(from_plain(dict[str, str], answer.get("unreadable"), "unreadable"))
         notes += from_plain(list[str], answer.get("notes"), "notes")
         return iter(from_plain(list[TaskSummary], answer.get("tasks"), "tasks"))

@@ -219,6 +219,8 @@ def _asking_metaflow(missing: str = "there is no such file, and Metaflow knows n
             yield
     except MetaflowNotFound:
         raise GpucalError(missing) from None
+    except OSError as error:  # requests' errors are these too
+        raise GpucalError(f"Metaflow's store could not be read: {describe(error)}") from None
     except MetaflowException as error:
         raise GpucalError(f"Metaflow could not open it: {' '.join(str(error).split())}") from None
 

@@ -274,6 +274,19 @@ def test_a_files_totals_are_read_without_its_series(tmp_path, form):
     assert of(tmp_path)["idle_gpu_s"] == pytest.approx(document["totals"]["idle_gpu_s"])
 
 
+def test_a_folder_in_an_object_store_is_read(team):
+    folder = pytest.importorskip("upath").UPath(f"memory://{os.urandom(4).hex()}/profiles")
+    for number, text in enumerate(["{", *(json.dumps(one.to_dict()) for one in team[:2])]):
+        (folder / str(number) / "try_1.json").write_text(text)
+    assert [of(folder)[key] for key in ("runs", "skipped")] == [2, 1]
+
+
+def test_a_merged_job_beside_its_nodes_counts_once():
+    nodes = [profile(1, task=node, host=f"n{node}", context={"job_id": "j", "node_index": node}) for node in (0, 1)]
+    assert of(nodes, gc.merge(nodes))["held_gpu_s"] == 7200
+    assert of(gc.merge(nodes))["held_gpu_s"] == pytest.approx(7200, abs=5)
+
+
 def test_a_file_whose_keys_were_sorted_is_read_whole(tmp_path):
     (tmp_path / "0.json").write_text(json.dumps(profile(1).to_dict(), sort_keys=True))
     assert only_step(tmp_path)["held_gpu_s"] == 3600

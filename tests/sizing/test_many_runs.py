@@ -121,6 +121,12 @@ def test_a_kill_without_a_cause_holds_the_ram_until_a_good_run_follows():
     assert [advice.memory_mib / GIB for advice in after_each(tasks)] == [4, 32, 4]
 
 
+def test_runs_on_fewer_gpus_cut_nothing_of_a_larger_job():
+    grown = {"context": {"requested_gpus": 4}, "state": "failed", "error": "ValueError"}
+    advice = recommend_from(runs({}, {}, {}, grown))
+    assert (advice.runs, advice.gpus, advice.memory_mib) == (0, 4, 32 * GIB)
+
+
 def test_cpus_are_kept_if_any_recent_run_may_have_waited_for_them():
     advice = recommend_from(runs({"busy": 40}, {}))
     assert (advice.cpus, [reason.id for reason in advice.reasons]) == (8, ["gpu-may-wait"])

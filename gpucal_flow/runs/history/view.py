@@ -17,6 +17,10 @@ MAX_ROWS, MAX_STEP_PAGES, MAX_POINTS = 200, 50, 120
 MAX_NAME_CHARS, MAX_TEXT_CHARS = 100, 600
 _MIN_SAVING_USD = 0.5
 NOTHING_FOUND = "No GPU profile was found."
+_HOW_TO_BEGIN = (
+    "Add @gpu_profile to a Metaflow step or @task.gpu_profile to an Airflow task, or keep the files of gpucal run in "
+    "a folder. Metaflow's local store is found only from the folder that the flow ran in."
+)
 # By field of a RunPoint: its name, its unit on a chart, how many of that one stored unit makes, and it in words.
 _FIGURES: dict[str, tuple[str, str, float, Callable[[float], str]]] = {
     "usd": ("Cost of a run", "$", 1, dollars),
@@ -183,6 +187,8 @@ def _failed_tile(spent: GroupSpent | HistoryRecord) -> list[Tile]:
 
 def _notes(record: HistoryRecord) -> list[Note]:
     notes = [_fault_note(fault, len(record.faults) - 1) for fault in record.faults[:1]]
+    if not (record.steps or record.faults or record.unreadable):
+        notes.append(Note("info", "Only profiled tasks are in a history", _HOW_TO_BEGIN))
     if record.unreadable:
         first, why = next(iter(record.unreadable.items()))
         title = f"Skipped {counted(record.skipped, 'profile')} that could not be read"

@@ -7,7 +7,7 @@ from typing import cast
 
 from gpucal_flow.model.recommendation import CheaperGpu, Reason, Recommendation, StepRecommendation
 from gpucal_flow.model.recording import Device, Recording
-from gpucal_flow.model.task_summary import TaskSummary, by_run, last_attempts, oldest_first
+from gpucal_flow.model.task_summary import TaskSummary, by_run, last_attempts
 from gpucal_flow.sizing.advice.next_time import as_recommendation
 from gpucal_flow.sizing.advice.recommendation import WORTH_A_CHANGE, Advice, Amount, KeepReason, with_host_margin
 from gpucal_flow.sizing.advice.usage import DOUBTS, Doubt
@@ -58,8 +58,10 @@ def recommend_from(tasks: Iterable[TaskSummary], *, simulated: bool = False) -> 
     if not (runs := by_run(task for task in tasks if task.recommendation and task.simulated == simulated)):
         return None
     good = [index for index, run in enumerate(runs) if is_good_run(run)][-RECENT_RUNS:]
-    evidence = _Evidence(runs, [task for run in runs[good[0] if good else -RECENT_RUNS :] for task in run], len(good))
-    latest = oldest_first(runs[-1])[-1]
+    recent, latest = [task for run in runs[good[0] if good else -RECENT_RUNS :] for task in run], runs[-1][-1]
+    # A run on fewer GPUs than today's does not show what they need.
+    good = [index for index in good if (runs[index][-1].hardware[1] or 0) >= (latest.hardware[1] or 0)]
+    evidence = _Evidence(runs, recent, len(good))
     floors = {resource: floor for resource in _SHORTAGES if (floor := _floor(evidence, resource))}
     least = {resource: size for resource, (size, _) in floors.items()}
     shm = _sized(latest, "shm_mib")
