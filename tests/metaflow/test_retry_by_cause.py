@@ -96,3 +96,29 @@ def test_a_kill_without_a_cause_keeps_its_retries(driver, tmp_path):
     flow = Flow(tmp_path, one_step(BY_CAUSE, body, FAILURES))
     flow.run()
     assert bodies(flow) == ["start"] * 3
+
+
+@pytest.mark.slow
+def test_a_parallel_step_runs_once_on_each_node(driver, tmp_path):
+    source = """
+    class F(FlowSpec):
+        @step
+        def start(self): self.next(self.train, num_parallel=2)
+        @retry(times=2)
+        @gpu_profile(retry_by_cause=True, autosize=True)
+        @parallel
+        @step
+        def train(self):
+            work()
+            while len(Path("bodies").read_text().split()) < 2:
+                time.sleep(0.1)
+            raise OOM
+            self.next(self.join)
+        @step
+        def join(self, inputs): self.next(self.end)
+        @step
+        def end(self): pass
+    """
+    flow = Flow(tmp_path, FAILURES + source)
+    assert flow.run(succeeds=False).count("gpucal: Autosize left the request as it was written. It names no CPUs") == 2
+    assert bodies(flow) == ["train"] * 2

@@ -239,7 +239,7 @@ def _larger_batch(shortage: _Shortage) -> Fix | None:
     message = f"The largest batch before it, which fitted, was {_shape(before)}."
     if shape[1:] == before[1:]:
         return _too_large(message, f"Lower the batch size to {before[0]}.", before[0])
-    action = f"Truncate or drop samples over {_shape(before[1:])}, or batch by length so that long ones come in fewer."
+    action = f"Truncate or drop samples longer than {_shape(before[1:])}, or put the long ones in smaller batches."
     return Fix("long-batch", "one long batch ran the GPU out of memory", message, action)
 
 
