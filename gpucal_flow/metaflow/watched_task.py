@@ -79,6 +79,10 @@ class WatchedTask:
         self._watches_saving = is_hooked
         return None
 
+    @property
+    def stop_error(self) -> Exception | None:
+        return self._session.stop_error
+
     def end_body(self, error: BaseException | None) -> None:
         if self._body_ended or not self._session.is_open:
             return

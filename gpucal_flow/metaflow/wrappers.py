@@ -47,6 +47,8 @@ class GpuWatch(UserStepDecorator):
     def post_step(self, step_name: str, flow: Any, exception: Exception | None = None) -> Any:
         if self._task:
             self._task.end_body(exception)
+            if (stopped := self._task.stop_error) and not isinstance(exception, type(stopped)):
+                return stopped  # the body swallowed it, or failed over its ended workers
         return exception  # None would swallow it
 
 

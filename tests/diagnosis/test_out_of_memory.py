@@ -205,3 +205,10 @@ def test_a_real_loop_that_fits_only_once_is_told_a_batch_size_that_does_fit(batc
     assert (evidence["likely_reason"], evidence["step"]) == ("too-large", 2)
     assert evidence["fitting_batch_size"] >= batch // 2
     assert run_out([512] * 4, batch=evidence["fitting_batch_size"])[0] is None
+
+
+def test_without_stacks_no_line_is_stored():
+    finding, _ = run_out([8000], stacks=False)
+    assert (finding.evidence["likely_reason"], finding.evidence["step"]) == ("too-large", 1)
+    assert "file" not in finding.evidence
+    assert ".py" not in finding.message

@@ -59,6 +59,12 @@ CAUSES = {
         "unknown",
         "Its log shows where it last was. Give init_process_group a short timeout, so that a hung collective raises.",
     ),
+    "idle": Cause(
+        "its GPUs were idle",
+        "code",
+        "unknown",
+        "Move what it was doing to a step without GPUs. If that wait is expected, raise idle_after_s.",
+    ),
     "timeout": Cause(
         "it timed out",
         None,

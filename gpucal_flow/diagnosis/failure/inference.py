@@ -173,6 +173,14 @@ def _library_without_memory(run: FailedRun) -> InferredCause | None:
     return InferredCause("unknown", f"{message}, but {fullest.label} was seen to reach only {reached}.")
 
 
+def _stopped(run: FailedRun) -> InferredCause | None:
+    """Our own `stop_on`, which explains whatever errors the work then ended with."""
+    if (reason := run.recording.stopped_on) not in ("hang", "idle"):
+        return None
+    action = "The hang's finding says where to look." if reason == "hang" else None
+    return InferredCause(reason, action=action, evidence={"stopped_on": reason})
+
+
 def _hang(run: FailedRun) -> InferredCause | None:
     hang = next((finding for finding in run.findings if finding.id == "hang"), None)
     if hang is None or not (run.was_killed or run.matches("task-timeout", "stopped")):
@@ -222,6 +230,7 @@ def _fallback(run: FailedRun) -> InferredCause:
 
 _DETECTORS: tuple[Callable[[FailedRun], InferredCause | None], ...] = (
     _fatal_fault,
+    _stopped,
     _gpu_out_of_memory,
     _pod_ended,
     _explicit_error,

@@ -27,6 +27,7 @@ def _finding(run: FailedRun, inferred: InferredCause) -> Finding:
     )
     because = inferred.because or cause.because
     title += f", most likely because {because}" if because else "; the cause is unknown"
+    title = f"gpucal stopped the work because {because}" if "stopped_on" in inferred.evidence else title
     action = inferred.action or (signature.action if signature and signature.cause == inferred.cause else None)
     retry_helps = inferred.retry_helps or cause.retry_helps
     retry = "" if inferred.cause == "exception" else RETRY_ADVICE.get(retry_helps, "")
