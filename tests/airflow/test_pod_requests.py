@@ -64,12 +64,12 @@ WRITTEN = Context(requested_gpus=1, requested_cpus=8, requested_memory_mib=30518
 )
 def test_a_cut_takes_an_equal_limit_along_and_leaves_the_gpus_and_the_users_object(form, limits, expected):
     gpu = {"nvidia.com/gpu": "1"}
-    users = form(requests={"cpu": 8, "memory": "32G"}, limits=limits | gpu)
+    users = form(requests={"cpu": "8", "memory": "32G"}, limits=limits | gpu)
     container = V1Container(name="base", resources=users)
     cut_request(container, WRITTEN, Resize("resized", 3, 2, 4096))
     now = requested_in(container)["pod_resources"]
     assert now == {"requests": {"cpu": "2", "memory": "4096Mi"}, "limits": expected | gpu}
-    assert users == form(requests={"cpu": 8, "memory": "32G"}, limits=limits | gpu)
+    assert users == form(requests={"cpu": "8", "memory": "32G"}, limits=limits | gpu)
 
 
 def test_a_node_is_avoided_in_each_of_the_users_terms_unless_the_pod_is_pinned():
