@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from gpucal_flow.storage.files import parse_text
 from tests.support.flows import Flow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -24,9 +25,10 @@ def test_the_flow_names_the_nodes_to_use(driver, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCAL_HOST", "gpu01")
     flow = Flow(tmp_path, "")
     (tmp_path / "flow.py").write_text((EXAMPLES / "fleet_flow.py").read_text())
-    assert "Use ['gpu01']; leave out []" in flow.run()
-    (node,) = flow.ask("run.data.gpu_fleet")["nodes"]
-    assert (node["gpus"], list(node["sources"])) == (4, ["task-0", "task-1", "task-2"])
+    output = flow.run()
+    assert ("Use ['gpu01']; leave out []" in output, "The one node passed" in output) == (True, True)
+    (card,) = tmp_path.glob(".metaflow/mf.cards/**/gpucal_fleet*.html")
+    assert {tile["label"]: tile["value"] for tile in parse_text(card.read_text())["report"]["tiles"]}["GPUs"] == "4"
 
 
 def test_the_slurm_job_trains_on_the_nodes_that_pass(tmp_path):

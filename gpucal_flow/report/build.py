@@ -26,14 +26,14 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
     totals = analysis.totals
     status, headline, notes = _answer(recording, findings, totals, notes_of(recording, findings, totals))
     is_too_early = totals.too_short and recording.state == "running"
-    key_figures = tiles.choose(recording, totals)
+    key_figures = [] if _is_a_dump(recording) else tiles.choose(recording, totals)
     outliers = nodes.outliers_of(recording, findings)
     lead_charts, other_charts = charts.choose(recording, outliers)
     tables = [
         sections.burn_table(recording),
         nodes.table(recording, findings, totals, outliers or ()),
         sections.gpu_table(recording, totals, outliers),
-        *training.tables(recording, totals),
+        *training.tables(nodes.with_notable_ranks(recording, findings, outliers), totals),
     ]
     return Report(
         title=recording.context.task or "GPU profile",
@@ -66,9 +66,16 @@ def _answer(
     status = status_of(recording, findings)
     if status == "pass":
         return *_all_clear(recording, findings, totals), notes
+    if _is_a_dump(recording) and notes:
+        return status, f"{notes[0].title}.", headlined([replace(notes[0], status=status), *notes[1:]])
     if has_failed(recording) and not any(finding.topic == "failure" for finding in findings):
         return status, "The work failed." if recording.state == "failed" else "The task was killed.", notes
     return status, _headline(notes[0], totals) if notes else "No checks ran.", headlined(notes)
+
+
+def _is_a_dump(recording: Recording) -> bool:
+    """Flight-recorder dumps show a hang, and neither readings nor times."""
+    return recording.hang is not None and recording.hang.start_s is None
 
 
 def _facts(recording: Recording) -> list[str]:
@@ -86,7 +93,7 @@ def _facts(recording: Recording) -> list[str]:
         *([] if attempt is None else [f"{word} {attempt}"]),
         *nodes.facts(recording),
         *(f"{count:,} \N{MULTIPLICATION SIGN} {model}" for model, count in models.items()),
-        *([f"{states[recording.state]} {elapsed}"] if recording.duration_s or not recording.hang else []),
+        *([f"{states[recording.state]} {elapsed}"] if not _is_a_dump(recording) else []),
     ]
 
 

@@ -80,9 +80,7 @@ def table(recording: Recording, findings: Sequence[Finding], totals: Totals, out
     gpus: dict[str | None, list[tuple[Device, float | None]]] = {}
     for device, busy_pct in zip_longest(recording.devices, totals.device_busy_pct[: len(recording.devices)]):
         gpus.setdefault(device.host, []).append((device, busy_pct))
-    faults = [finding for finding in findings if finding.status in ("warn", "fail")]
-    named = {*(one.subject for one in faults), *(recording.devices[index].host for index in outliers)}
-    named |= {name.strip() for one in faults for name in str(one.evidence.get("hosts", "")).split(",")}
+    named = _named_hosts(findings) | {recording.devices[index].host for index in outliers}
 
     def state(host: Host) -> str:
         return host.member.state if host.member else recording.state
@@ -117,6 +115,22 @@ def table(recording: Recording, findings: Sequence[Finding], totals: Totals, out
     if hosts and (more := len(recording.hosts) - len(hosts)):
         return replace(section, rows=[*section.rows, [f"{more:,} more", *[""] * (len(section.columns) - 1)]])
     return section
+
+
+def with_notable_ranks(recording: Recording, findings: Sequence[Finding], outliers: Sequence[int] | None) -> Recording:
+    """Of a large job, only the ranks on an outlier or on a node that a fault names, after one other for comparison."""
+    if outliers is None or recording.training is None:
+        return recording
+    hosts, odd = _named_hosts(findings), {recording.devices[index].uuid for index in outliers}
+    notable = odd | {device.uuid for device in recording.devices if device.host in hosts}
+    ranks = sorted(recording.training.ranks, key=lambda rank: rank.gpu not in odd)
+    shown = [*[rank for rank in ranks if rank.gpu not in notable][:1], *(rank for rank in ranks if rank.gpu in notable)]
+    return replace(recording, training=replace(recording.training, ranks=shown))
+
+
+def _named_hosts(findings: Sequence[Finding]) -> set[str | None]:
+    faults = [finding for finding in findings if finding.status in ("warn", "fail")]
+    return {name for one in faults for name in (one.subject, *str(one.evidence.get("hosts", "")).split(",")) if name}
 
 
 def _ranks(ranks: Sequence[int]) -> str:

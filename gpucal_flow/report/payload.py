@@ -89,7 +89,7 @@ def _ever_smaller(recording: Recording, findings: Sequence[Finding], analysis: A
     report = {**smallest["report"], "folded": []}
     devices = [{key: device[key] for key in _NEVER_DROPPED} for device in smallest["devices"]]
     while devices:
-        yield {**smallest, "report": report, "devices": devices}
+        yield {**smallest, "report": report, "devices": devices, "hosts": smallest["hosts"][: len(devices)]}
         devices = devices[: len(devices) // 2]
         note = f"only {len(devices)} of {len(recording.devices)} GPUs fit in this summary"
         report = {

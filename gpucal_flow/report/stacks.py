@@ -8,6 +8,8 @@ from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.view import StackRow
 
 _MAX_GROUPS, _MAX_FRAMES = 12, 10
+# What torch's decorators call themselves.
+_WRAPPERS = ("wrapper", "decorate_context", "_wrapped_call_impl", "_call_impl")
 
 
 def stack_rows(recording: Recording, findings: Sequence[Finding]) -> list[StackRow]:
@@ -25,10 +27,11 @@ def _where(stack: Stack) -> str:
     if not stack.frames:
         return "its stack could not be read"
     own, innermost = stack.users_frame, stack.frames[0]
-    if own is None or own == innermost:
+    if own is None:
         return _place(innermost)
-    called = stack.frames[stack.frames.index(own) - 1]
-    return f"{_place(own)}, calling {called.function} ({called.file})"
+    beneath = reversed(stack.frames[: stack.frames.index(own)])
+    called = next((frame for frame in beneath if frame.function not in _WRAPPERS), None)
+    return f"{_place(own)}, calling {called.function} ({called.file})" if called else _place(own)
 
 
 def _frames(stack: Stack) -> list[str]:

@@ -16,7 +16,8 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
     lines: list[tuple[Status | None, str]] = [(None, ", ".join([report.title, *report.facts]))]
     if report.simulated:
         lines.append(("warn", report.simulated))
-    lines.append((None, " | ".join(f"{tile.label}: {tile.value}" for tile in report.tiles)))
+    if report.tiles:
+        lines.append((None, " | ".join(f"{tile.label}: {tile.value}" for tile in report.tiles)))
     if report.phases:
         lines.append(
             (

@@ -7,10 +7,11 @@ import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.hang import Frame, Stack
+from gpucal_flow.model.hang import Frame, Hang, Stack
+from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.payload import XCOM_BYTES
 from gpucal_flow.result import Profile, card_of, recording_of, report_of, xcom_of
-from tests.support import cards, simulation
+from tests.support import cards, multinode, simulation
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,18 @@ def test_a_large_job_lists_only_the_nodes_and_gpus_that_stand_apart(large):
     ]
     assert [row[0] for row in gpus.rows[:-1]] == ["gpu-03 GPU 0", "gpu-07 GPU 0"]
     assert min(report.lead_charts[0].spread.min) == 99  # of the others
+
+
+def test_a_large_jobs_table_of_ranks_has_the_stragglers():
+    parts = [multinode.node(i, 4, 8, 60, phases={"data": 0.051} if i == 3 else {"backward": 0.11}) for i in range(4)]
+    ranks = next(table for table in report_of(gc.merge(parts)).tables if table.title == "Ranks")
+    assert sorted(int(row[0]) for row in ranks.rows) == [0, *range(24, 32)]
+
+
+def test_a_flight_recorders_dumps_lead_with_the_hang():
+    hang = Finding("hang", "warn", "The job hung", topic="usage")
+    report = report_of(Profile(Recording(state="failed", hang=Hang(), stacks=cards.STACKS), [hang]))
+    assert (report.status, report.headline, report.tiles, report.facts) == ("fail", "The job hung.", [], [])
 
 
 def test_one_bad_node_does_not_hide_another(large):
