@@ -1,4 +1,4 @@
-"""The client against a stand-in on loopback. tests/airflow/test_history.py has the real server."""
+"""The client against a stand-in on loopback. tests/airflow/test_tab.py has the real server."""
 
 import http.server
 import json
