@@ -11,6 +11,7 @@ from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.totals import Analysis, Totals
 from gpucal_flow.report import charts, nodes, sections, tiles, training
 from gpucal_flow.report.idle_lines import idle_rows
+from gpucal_flow.report.memory_bar import memory_bar
 from gpucal_flow.report.next_time import next_time
 from gpucal_flow.report.notes import notes_of
 from gpucal_flow.report.stacks import stack_rows
@@ -54,6 +55,7 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
         bands=[*training.bands(recording), *charts.bands(totals)],
         next_time=next_time(analysis.recommendation) if analysis.recommendation and not is_too_early else None,
         error=shown_error(recording.error),
+        memory_bar=memory_bar(recording),
         idle_lines=idle_rows(recording),
         stacks=stack_rows(recording, findings),
         outliers=outliers,

@@ -106,6 +106,12 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Bar:
+    title: str
+    parts: list[Share]
+
+
+@dataclass(frozen=True)
 class Band:
     """A region that the user marked."""
 
@@ -167,6 +173,7 @@ class Report:
     error: str | None = None
     """What the work ended with, if it failed."""
     phases_title: str = "The mean step"
+    memory_bar: Bar | None = None
     idle_lines: list[CodeRow] = field(default_factory=list)
     stacks: list[StackRow] = field(default_factory=list)
     outliers: list[int] | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import gpucal_flow as gc
+from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.hang import Frame, Hang, Stack
 from gpucal_flow.model.recording import Recording
@@ -50,6 +51,17 @@ def test_inference_is_told_in_batches_items_and_tokens():
     assert ("Step" in tiles, tiles["Batch"].value, tiles["Batch"].note.endswith("items/s")) == (False, "246 ms", True)
     assert (tiles["Tokens"].value, tiles["Tokens"].note) == ("16,650/s", "12% of the input was padding")
     assert "The mean batch: data 150 ms" in str(profile)
+
+
+def test_a_gpu_that_ran_out_of_memory_is_drawn_as_what_filled_it():
+    figures = {"requested": 2048, "total": 81920, "free": 512, "allocated": 61440, "other_processes": 10240}
+    failed = simulation.recording(
+        seconds=20, state="failed", root_error=RootError("out of memory", figures_mib=figures)
+    )
+    bar = report_of(Profile(failed, [])).memory_bar
+    shown = {part.label: part.text for part in bar.parts if part.share}
+    assert shown == {"tensors": "60.0 GiB", "other processes": "10.0 GiB", "the rest": "9.5 GiB", "free": "512 MiB"}
+    assert (sum(part.share for part in bar.parts), "2.0 GiB more" in bar.title) == (pytest.approx(1, abs=1e-3), True)
 
 
 def test_deep_stacks_keep_the_users_frames_and_fit_an_xcom_value():

@@ -1,4 +1,4 @@
-// What the code was doing: the lines behind idle time, a hung job's stacks, and a step's phases.
+// What the code was doing: the lines behind idle time, a hung job's stacks, and where a step's time or a GPU's memory went.
 
 const MAX_ROWS_SHOWN = 3;
 
@@ -34,12 +34,12 @@ function stacksOf(stacks) {
   return rows.length > 0 && html("div", { class: "stacks" }, html("h3", {}, "Where it is stuck"), withRestFolded("stacks", "stack", rows, (some) => some));
 }
 
-function phaseBar({ phases = [], phases_title: title = "The mean step" }) {
+function barOf({ title, parts }) {
   const colour = (index) => seriesClass([1, 0, 4, 2, 7][index % 5]);
-  return phases.length > 0 && html("div", { class: "phases" },
-    html("div", { class: "stack", role: "img", "aria-label": `${title}, by phase` },
-      phases.map((part, index) => html("span", { class: colour(index), style: `flex-grow:${Number(part.share)}` }))),
+  return parts.length > 0 && html("div", { class: "phases" },
+    html("div", { class: "stack", role: "img", "aria-label": title },
+      parts.map((part, index) => html("span", { class: colour(index), style: `flex-grow:${Number(part.share)}` }))),
     html("span", { class: "muted" }, title),
-    phases.map((part, index) => part.share > 0 && html("span", {},
+    parts.map((part, index) => part.share > 0 && html("span", {},
       html("span", { class: `swatch ${colour(index)}` }), `${part.label} `, html("span", { class: "muted" }, part.text))));
 }

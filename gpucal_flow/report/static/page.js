@@ -93,12 +93,12 @@ function redraw() {
 function firstScreen({ report, error }) {
   const { notes, next_time: advice } = report;
   return answer(report,
-    error && html("p", { class: "error" }, `It ended with ${error}`),
     leadNote(notes),
+    error && html("p", { class: "error" }, `It ended with ${error}`),
     tilesOf(report.tiles),
     stacksOf(report.stacks ?? []),
     idleLines(report.idle_lines ?? []),
-    phaseBar(report),
+    barOf(report.memory_bar ?? { title: report.phases_title ?? "The mean step", parts: report.phases ?? [] }),
     html("div", { class: "others" },
       otherNotes(notes),
       advice && fold("next", [html("b", {}, "Next time: "), advice.sentence], sectionBody(advice.details))));
