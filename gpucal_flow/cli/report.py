@@ -43,7 +43,8 @@ def report(
 ) -> None:
     """Show SOURCE: a saved profile, an nvidia-smi log, a Metaflow task (TrainFlow/812/train/3) or a whole run.
 
-    Several profiles are taken as the nodes of one job, and shown as one.
+    A folder is read as PyTorch's flight-recorder dumps. Several profiles are
+    taken as the nodes of one job, and shown as one.
     """
 
     def prepared(profile: Profile) -> Profile:

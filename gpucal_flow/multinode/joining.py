@@ -111,7 +111,7 @@ def _missing(nodes: Sequence[NodeProfile]) -> Iterator[tuple[str, Membership]]:
         yield from ((f"node {index}", Membership(state="missing", node_index=index)) for index in absent)
     elif all(node.ranks for node in nodes):
         seen, size = {rank for node in nodes for rank in node.ranks}, max(len(node.ranks) for node in nodes)
-        world = range(min(nodes[0].training.set_up.world_size or 0, size * _MAX_NODES))
+        world = range(min(nodes[0].world_size or 0, size * _MAX_NODES))
         for index in range(math.ceil(len(world) / size)):
             if seen.isdisjoint(ranks := world[index * size : (index + 1) * size]):
                 yield f"node {index}", Membership(state="missing", node_index=index, ranks=list(ranks))

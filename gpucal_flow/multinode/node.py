@@ -28,5 +28,11 @@ class NodeProfile:
     @property
     def ranks(self) -> list[int]:
         """The numbers of its ranks, if they are part of a larger group."""
-        numbers = sorted(rank.rank for rank in peers(self.training.ranks) if rank.rank is not None)
-        return numbers if (self.training.set_up.world_size or 0) > len(numbers) else []
+        numbers = {rank.rank for rank in peers(self.training.ranks) if rank.rank is not None}
+        numbers |= {state.rank for state in self.recording.hang.ranks} if self.recording.hang else set()
+        return sorted(numbers) if (self.world_size or 0) > len(numbers) else []
+
+    @property
+    def world_size(self) -> int | None:
+        """A job that hangs before its first step shows it only there."""
+        return self.training.set_up.world_size or (self.recording.hang.world_size if self.recording.hang else None)

@@ -13,6 +13,7 @@ from gpucal_flow.model.recorder import Detail, coarsened
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.series import MAX_BUCKETS
 from gpucal_flow.multinode.clocks import aligned
+from gpucal_flow.multinode.hangs import with_hang
 from gpucal_flow.multinode.joining import joined
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.multinode.refusals import require_one_job
@@ -45,7 +46,7 @@ def merge(profiles: Iterable[object]) -> Profile:
 def job_of(sources: Sequence[object], is_over: bool = False) -> Profile:
     """With `is_over`, nodes that still run do not make the job a running one: nothing will update it."""
     nodes = aligned(_nodes(sources))
-    job = joined(nodes)
+    job = with_hang(joined(nodes), nodes)
     if is_over and job.state == "running":
         job = replace(job, state="finished")
     if len(job.devices) > (limit := MAX_ENTRIES["devices"]):

@@ -1,4 +1,4 @@
-"""One rank of a real gloo job. The rank in SLOW_RANK has a slow loader, and the one in KILLED_RANK dies."""
+"""One rank of a real gloo job. The rank in SLOW_RANK has a slow loader, KILLED_RANK dies, and STUCK_RANK hangs."""
 
 import os
 import signal
@@ -22,6 +22,8 @@ class Samples(torch.utils.data.Dataset):
 
 def train():
     dist.init_process_group("gloo")
+    if os.environ["RANK"] == os.environ.get("STUCK_RANK"):
+        time.sleep(3600)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in torch.utils.data.DataLoader(Samples()):

@@ -77,11 +77,9 @@ def test_a_killed_node_is_shown_on_the_jobs_card_and_gives_the_cause(driver, tmp
     assert job["findings"][0]["evidence"]["hosts"] == "gpu-1"
 
 
-@pytest.mark.slow
-def test_the_documented_recipe_for_slurm_and_torchrun(driver, tmp_path):
+def sbatch(folder, **variables):
     """Slurm itself is not here: this sets the variables that srun would, and runs its command once for each node."""
-    driver.gpus(2)
-    shutil.copy(RANK, tmp_path / "train.py")
+    shutil.copy(RANK, folder / "train.py")
     script = re.search(r"```\w*\n(#!/bin/bash\n#SBATCH.*?)```", DOCS.read_text(), re.DOTALL)[1]
     srun = """
     scontrol() { echo 127.0.0.1; }
@@ -92,11 +90,25 @@ def test_the_documented_recipe_for_slurm_and_torchrun(driver, tmp_path):
       wait
     }
     """
-    variables = {"SLURM_JOB_ID": "812", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "1", "SLOW_RANK": "1"}
+    variables |= {"SLURM_JOB_ID": "812", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "1"}
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     script = srun + script.replace("29500", str(free_port()))
-    ended = subprocess.run(["bash", "-c", script], cwd=tmp_path, env=os.environ | variables, capture_output=True)
+    ended = subprocess.run(["bash", "-c", script], cwd=folder, env=os.environ | variables, capture_output=True)
     assert ended.returncode == 0, ended.stderr.decode()
-    job = gc.load(tmp_path / "gpu-812.html")
-    assert straggler(job).evidence["hosts"] == "gpu-1"
+    return gc.load(folder / "gpu-812.html")
+
+
+@pytest.mark.slow
+def test_the_documented_recipe_for_slurm_and_torchrun(driver, tmp_path):
+    driver.gpus(2)
+    assert straggler(sbatch(tmp_path, SLOW_RANK="1")).evidence["hosts"] == "gpu-1"
     assert json.loads((tmp_path / "gpu-812-1.json").read_text())["context"]["node_count"] == 2
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stuck_before_the_first_step_is_named_with_its_host_and_line(driver, tmp_path):
+    driver.gpus(2, utilization=0)
+    job = sbatch(tmp_path, STUCK_RANK="1", GPUCAL_HANG_AFTER_S="10", GPUCAL_STOP_ON="hang")
+    (hang,) = [finding for finding in job.findings if finding.id == "hang"]
+    assert (hang.evidence["culprit_ranks"], hang.evidence["hosts"]) == ("1", "gpu-1")
+    assert "time.sleep(3600)" in RANK.read_text().splitlines()[int(hang.evidence["line"]) - 1]
