@@ -123,6 +123,11 @@ def test_unknown_cost_and_unread_gpus_are_neither_zero_nor_busy():
     assert "1 attempt without GPU readings, 1 attempt without a price" in str(history(unpriced, unread, profile(1)))
 
 
+def test_a_step_of_a_few_seconds_is_neither_passed_nor_blamed():
+    brief = history(simulation.profile("idle", 3))
+    assert (brief.steps[0]["status"], "no task has run long enough to diagnose" in str(brief)) == ("unknown", True)
+
+
 def test_a_month_is_estimated_from_the_pace_of_days_and_never_from_minutes():
     def month(days, **more):
         nights = [profile(run, day=day, gpu_gib=70, context=PRICED, **more) for run, day in enumerate(days)]

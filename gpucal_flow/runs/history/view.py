@@ -169,7 +169,8 @@ def _idled(step: StepHistory, record: HistoryRecord) -> str:
         about = "about " if record.price_is_estimate and step.idle_usd >= 0.005 else ""
         cost = f"{about}{dollars(step.idle_usd)} of {dollars(step.usd)}"
     failed = f"; {step.failed_attempts:,} of {counted(step.attempts, 'attempt')} failed" if step.failed_attempts else ""
-    return f"idled {idle_share(step)} of the time, {cost}{failed}"
+    unjudged = "; no task has run long enough to diagnose" if step.status == "unknown" else ""
+    return f"idled {idle_share(step)} of the time, {cost}{failed}{unjudged}"
 
 
 def _tiles(record: HistoryRecord) -> list[Tile]:
