@@ -19,6 +19,8 @@ from gpucal_flow.watchdog.verdict import Verdict, patience_s
 _WHILE_BUSY, _WHILE_QUIET = (0.25, 60.0), (0.1, 10.0)
 _MIN_WAIT_S, _MAX_ANSWER_S = 0.1, 1.0
 _MIN_LOOKS = 3
+# With two checks, for the job's other nodes to record the hang: stopping one node ends the waits on them all.
+_OTHER_NODES_S = 5.0
 _MAX_LOGGED_FRAMES = 12
 
 
@@ -28,7 +30,7 @@ class ProgressCheck:
     def __init__(self, settings: Settings, gpus: GpuActivity, task: TaskProcesses, includes_root: bool) -> None:
         self._settings, self._gpus = settings, gpus
         self._activity = ProcessActivity(task, includes_root, settings.stacks)
-        self.moved_s = 0.0
+        self.moved_s = self._stop_s = 0.0
         self.wait_s = self._wait_s(_WHILE_QUIET)
         self.verdict = Verdict()
 
@@ -44,8 +46,11 @@ class ProgressCheck:
             self._look(now_s, gpus)
         left_s, idle_s = self.moved_s + settings.hang_after_s - now_s, self._gpus.idle_s(recording)
         if left_s <= 0 and not self.verdict.is_hung and self._activity.looks >= _MIN_LOOKS:
-            self.verdict = Verdict(*take_snapshot(self._activity, self.moved_s))
-        if self.verdict.is_hung and "hang" in settings.stop_on:
+            hang, stacks = take_snapshot(self._activity, self.moved_s)
+            is_partial = 0 < len(hang.ranks) < (hang.world_size or 0)
+            self._stop_s = now_s + is_partial * (2 * self._wait_s(_WHILE_QUIET) + _OTHER_NODES_S)
+            self.verdict = Verdict(hang, stacks)
+        if self.verdict.is_hung and "hang" in settings.stop_on and now_s >= self._stop_s:
             self.verdict = self.verdict.stopping("hang", now_s - self.moved_s)
         elif idle_s >= settings.idle_after_s and "idle" in settings.stop_on:
             self.verdict = self._with_stacks(now_s).stopping("idle", idle_s)

@@ -156,6 +156,13 @@ def test_ranks_that_spin_at_100_percent_before_any_step_wait_for_the_one_that_is
     assert stuck.finding().evidence.items() >= {"culprit_ranks": "2", "line": 7}.items()
 
 
+def test_a_node_gives_the_jobs_others_time_to_record_the_hang_before_it_stops(job):
+    node = job([always(IDLE)], [always(AT_A_BARRIER)], stop_on=("hang",))
+    node.answer = lambda pid: Answer(AT_A_BARRIER, {}, {"RANK": 0, "WORLD_SIZE": 2}, [], False)
+    assert (node.until(310).is_hung, node.check.verdict.stopped_on) == (True, None)
+    assert node.until(330).stopped_on == "hang"
+
+
 def test_a_pause_that_ends_leaves_no_finding_and_no_stacks(job):
     saving = job([then(IDLE, 400, WORK)], [always(ON_A_QUEUE)])
     assert saving.until(400).is_hung
