@@ -42,6 +42,8 @@ class IdleLine:
     """The library call that it was mostly in, such as "pyarrow.parquet.read_table"."""
     waited_at: str | None = None
     """If it ran in a worker or a child: the "file:line" that waited for it."""
+    waited_for: str | None = None
+    """Whose work it is, if not the main thread's own: "loader", "workers" or "subprocess"."""
     spans_s: list[list[float]] = field(default_factory=list)
     """Where in the run it fell. In a loop, a span holds other lines' time too."""
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from gpucal_flow.processes.descriptors import Descriptor
 
 _LAYOUT = struct.Struct("d32s32s")
+# One more byte counts the times that a GPU stopped being busy. Readings wait in the pipe, and that news cannot.
+_SIZE = _LAYOUT.size + 1
 
 
 class Call(NamedTuple):
@@ -24,19 +26,30 @@ class Breadcrumb:
     """The sampler's end."""
 
     def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, _LAYOUT.size)
+        self._memory = mmap.mmap(descriptor, _SIZE)
 
     def enter(self, started_s: float, name: str, gpu: str) -> None:
-        self._memory[:] = _LAYOUT.pack(started_s, name.encode(), gpu.encode())
+        self._memory[:-1] = _LAYOUT.pack(started_s, name.encode(), gpu.encode())
 
     def leave(self) -> None:
         self._memory[:8] = b"\0\0\0\0\0\0\0\0"
+
+    def note_a_pause(self) -> None:
+        self._memory[-1] = (self._memory[-1] + 1) % 256
+
+
+def pauses(file: Descriptor) -> bytes:
+    """What changes whenever a GPU stops being busy."""
+    try:
+        return os.pread(file.fileno(), 1, _LAYOUT.size)
+    except OSError:
+        return b""
 
 
 def create_file() -> Descriptor | None:
     """None where it cannot be shared. A stuck sampler is then replaced, but its call is not named."""
     try:
-        return Descriptor.temporary(bytes(_LAYOUT.size)) if os.name == "posix" else None
+        return Descriptor.temporary(bytes(_SIZE)) if os.name == "posix" else None
     except OSError:
         return None
 

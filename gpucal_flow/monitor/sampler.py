@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn, TypeVar
 
+from gpucal_flow.model.busy import FULLY_BUSY_PCT
 from gpucal_flow.model.metrics import HOST_METRICS, HOST_S, SLOW_S
 from gpucal_flow.model.plain import from_plain
 from gpucal_flow.model.reading import HOST, CallTimes, Message, Reading
@@ -55,6 +56,7 @@ class _Sampler:
         self._node = NodeSource(system_root(), self._host.cgroup)
         self._stopping = threading.Event()
         self._is_burning = threading.Event()
+        self._busy: set[str] = set()
 
     def run(self) -> NoReturn:
         self._outbox.send([self._host.describe(), self._read_host()])
@@ -135,6 +137,14 @@ class _Sampler:
                 self._outbox.send(batch)
                 batch, since_s = [], self._clock()
         self._outbox.send(batch)
+        self._note_pauses(batch)
+
+    def _note_pauses(self, messages: Iterable[Message]) -> None:
+        read = ((one.subject, one.values.get("utilization_pct", 0)) for one in messages if isinstance(one, Reading))
+        busy = {uuid for uuid, pct in read if (pct if isinstance(pct, (int, float)) else pct[0]) >= FULLY_BUSY_PCT}
+        if self._busy - busy and self._guard.breadcrumb:
+            self._guard.breadcrumb.note_a_pause()
+        self._busy = busy
 
     def _open(self) -> Source | None:
         """Try until there are GPUs to read, or the run ends."""
@@ -165,7 +175,7 @@ class _Sampler:
 
 class _CallGuard:
     def __init__(self, config: SamplerConfig) -> None:
-        self._breadcrumb = None if config.breadcrumb_fd is None else Breadcrumb(config.breadcrumb_fd)
+        self.breadcrumb = None if config.breadcrumb_fd is None else Breadcrumb(config.breadcrumb_fd)
         self._set_aside = {(entry.call, entry.gpu) for entry in config.set_aside}
         self._times: dict[str, collections.deque[float]] | None = None
         if config.time_calls:
@@ -175,13 +185,13 @@ class _CallGuard:
         if self._set_aside and self._set_aside & {(call, gpu), (call, ANY), (ANY, gpu)}:
             raise Unreadable("set aside, because the call kept hanging or crashing", "set-aside")
         started_s = time.monotonic()
-        if self._breadcrumb:
-            self._breadcrumb.enter(started_s, call, gpu)
+        if self.breadcrumb:
+            self.breadcrumb.enter(started_s, call, gpu)
         try:
             return function()
         finally:
-            if self._breadcrumb:
-                self._breadcrumb.leave()
+            if self.breadcrumb:
+                self.breadcrumb.leave()
             if self._times is not None:
                 self._times[call].append(time.monotonic() - started_s)
 

@@ -44,7 +44,9 @@ class SamplerProcess:
         self._origin_s = config.origin_s
         self._max_nap_s = 0.0 if config.is_check else _MAX_NAP_S
         self.nap_s = 0.0
-        self._hurry = threading.Event()
+        self._wake = threading.Event()
+        self._is_hurried = False
+        self._pauses = b"\0"
         self._is_disconnected = False
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
             self._breadcrumb = breadcrumb.create_file()
@@ -80,20 +82,28 @@ class SamplerProcess:
         return breadcrumb.current_call(self._breadcrumb) if self._breadcrumb else None
 
     def tell(self, word: bytes) -> None:
-        self._hurry.set()
+        self.hurry()
         with contextlib.suppress(OSError):  # it has ended, as the reader will find
             self._input.write(word)
 
     def hurry(self) -> None:
-        self._hurry.set()
+        """Take every reading as it comes, from now on."""
+        self._is_hurried = True
+        self._wake.set()
+
+    def notice_a_pause(self) -> None:
+        """Take the readings now if a GPU has stopped being busy since the last call."""
+        pauses, self._pauses = self._pauses, breadcrumb.pauses(self._breadcrumb) if self._breadcrumb else b""
+        if pauses != self._pauses:
+            self._wake.set()
 
     def notice_exit(self) -> None:
         if self._process.poll() is not None or self.is_disconnected:
-            self._hurry.set()
+            self.hurry()
 
     def end(self, patience_s: float = 0.0) -> int | None:
         """Kill it, unless it ends within `patience_s`. Returns the exit status, if that is known."""
-        self._hurry.set()
+        self.hurry()
         self._process.wait(patience_s)
         status = self._process.end()
         self._input.close()
@@ -114,7 +124,9 @@ class SamplerProcess:
                     # If the pipe filled during each nap, we would fall ever further behind.
                     half_full_s = (self.heard_s - self.started_s) * (_PIPE_BYTES // 2) / heard_bytes
                     self.nap_s = min((self.heard_s - self._origin_s) / 20, self._max_nap_s, half_full_s)
-                    self._hurry.wait(self.nap_s)
+                    if not self._is_hurried:
+                        self._wake.wait(self.nap_s)
+                        self._wake.clear()
         self._is_disconnected = not self._output.is_ours
         self._output.close()
         self._deliver(self, None)

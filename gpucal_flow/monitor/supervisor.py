@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from gpucal_flow.model.metrics import HOST_S
 from gpucal_flow.model.reading import Inventory, Message, Reading
 from gpucal_flow.model.recorder import FULL, Detail, Recorder
-from gpucal_flow.model.recording import Driver, Event, Recording
+from gpucal_flow.model.recording import Device, Driver, Event, Recording
 from gpucal_flow.monitor.breadcrumb import Call
 from gpucal_flow.monitor.failure_counter import FailureCounter
 from gpucal_flow.monitor.sampler_process import SamplerProcess
@@ -62,6 +62,8 @@ class Monitor:
         self._hangs = 0
         self.listeners: list[Callable[[Reading], None]] = []
         """Each gets every reading, on the monitor's thread. Add them before `start`."""
+        self.awaits_a_pause: Callable[[], bool] = lambda: False
+        """Whether a listener must hear at once that a GPU has stopped being busy."""
 
     def start(self) -> None:
         """Returns at once. The first sampler starts from here, before the work can hold the GIL."""
@@ -122,6 +124,11 @@ class Monitor:
         with self._changed:
             return self._recorder.gpu_readings // max(len(self._recorder.devices), 1)
 
+    def devices(self) -> list[Device]:
+        """The GPUs that have been found, without their readings."""
+        with self._changed:
+            return list(self._recorder.devices.values())
+
     def snapshot(self, detail: Detail = FULL) -> Recording:
         with self._changed:
             until_s = max(self._ended_s or self._elapsed_s(), self._recorder.last_gpu_reading_s or 0.0)
@@ -153,6 +160,8 @@ class Monitor:
                     self._replace_child("exit")
                 elif self._child and self._inbox.empty() and self._is_stuck(self._child):
                     self._replace_child("hang")
+                elif self._child and self.awaits_a_pause():
+                    self._child.notice_a_pause()
             self._take_last_reading()
         except Exception as error:  # noqa: BLE001
             self._record_own_failure(error)

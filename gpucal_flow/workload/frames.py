@@ -4,10 +4,11 @@ A task's children import this while their work runs, so it imports little.
 """
 
 import dis
+import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 MAX_FRAMES = 256
@@ -118,9 +119,7 @@ def callee_at(frame: FrameType, offset: int) -> str | None:
 
     Compiled functions have no frames, so this is read from the caller's bytecode. No code of the work's is run.
     """
-    if len(frame.f_code.co_code) > _MAX_CODE_BYTES:
-        return None
-    before = [one for one in dis.get_instructions(frame.f_code) if one.offset <= offset]
+    before = [one for one in _instructions(frame.f_code) if one.offset <= offset]
     before = [one for one in before if one.opname not in ("EXTENDED_ARG", "KW_NAMES")]
     if before[-2:-1] and before[-2].opname == "PRECALL":
         before.pop()
@@ -138,6 +137,19 @@ def callee_at(frame: FrameType, offset: int) -> str | None:
         root = before[-1].argval
         names[:0] = [_imported_as(frame, root)] if type(root) is str else []
     return ".".join(names) or None
+
+
+def names_on(frame: FrameType, first_line: int, last_line: int) -> set[str]:
+    """The variables and attributes that those lines of its function read."""
+    code = frame.f_code
+    ranges = [range(start, end) for start, end, line in code.co_lines() if line and first_line <= line <= last_line]
+    loads = (one for one in _instructions(code) if one.opname.startswith("LOAD_") and one.opname != "LOAD_CONST")
+    return {one.argval for one in loads if any(one.offset in offsets for offsets in ranges)}
+
+
+@functools.lru_cache(maxsize=8)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code)) if len(code.co_code) <= _MAX_CODE_BYTES else []
 
 
 def _imported_as(frame: FrameType, name: str) -> str:

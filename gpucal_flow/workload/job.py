@@ -1,4 +1,4 @@
-"""Follows a task's training: in its own process, and in every Python that it starts."""
+"""Follows a task's training and its stacks: in its own process, and in every Python that it starts."""
 
 import contextlib
 import importlib.util
@@ -7,17 +7,21 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpucal_flow.model.plain import from_plain
+from gpucal_flow.model.recording import Device
 from gpucal_flow.model.training import Training
 from gpucal_flow.util.bounded import parse_json, read_file
+from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH, STACK_FOLDERS, follow_forks
 from gpucal_flow.workload.process import WATCHES, Follower, followers
 
+if TYPE_CHECKING:
+    from gpucal_flow.workload.idle_watch import IdleWatch
+
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
-# Set while an open watch follows torch. `boot/gpucal.pth` does nothing without it.
-_FOLLOW_TORCH = "GPUCAL_FOLLOW_TORCH"
 # Has `boot/sitecustomize.py` put PYTHONPATH back: "launcher" or "work", and then "=" and its value, if it had one.
 _RESTORE_PATH = "GPUCAL_RESTORE_PATH"
 _MAX_CHILDREN, _MAX_BYTES = 128, 2**20
@@ -31,11 +35,23 @@ class ProcessFollowers:
         self._follower = Follower(folder, origin_s, follows_torch, is_child=False)
         self._is_on_the_path = False
         self._final: list[Training] | None = None
+        self.idle: IdleWatch | None = None
+
+    def look_at_stacks(self, interval_s: float, devices: Callable[[], Sequence[Device]]) -> "IdleWatch":
+        """Call it before `start`, on the work's thread, and give the result every reading."""
+        from gpucal_flow.workload.idle_watch import IdleWatch
+
+        self.idle = IdleWatch(self._follower.folder, self._follower.origin_s, interval_s, devices)
+        return self.idle
 
     def start(self) -> None:
         followers()  # before our own watch is in the environment, where it would look like a parent's
         self._follower.start()
         _set_watches([*_watches(), self._watch])
+        if self.idle:
+            follow_forks()
+            _set(STACK_FOLDERS, "\n".join([*_stack_folders(), str(self._follower.folder)]))
+            self.idle.start()
         if self._follower.follows_torch and _path_can_take_a_folder():
             os.environ["PYTHONPATH"] += os.pathsep + _BOOT
             self._is_on_the_path = True
@@ -43,6 +59,8 @@ class ProcessFollowers:
     def stop(self) -> None:
         if self._final is not None:
             return
+        if self.idle:
+            self.idle.stop()
         self._follower.stop()
         _set_watches([watch for watch in _watches() if watch != self._watch])
         if self._is_on_the_path and _BOOT in (paths := os.environ.get("PYTHONPATH", "").split(os.pathsep)):
@@ -66,13 +84,20 @@ class ProcessFollowers:
 
 
 def variables_for(command: Sequence[str]) -> dict[str, str]:
-    """What to add to a command's environment so that it is followed although its Python may not have gpucal.
+    """What to add to a command's environment so that it is followed."""
+    if not {FOLLOW_TORCH, STACK_FOLDERS} & os.environ.keys():
+        return {}
+    return _way_in(command) | ({} if FOLLOW_TORCH in os.environ else {FOLLOW_TORCH: "0"})
 
-    Only for a command that is sure to run our `sitecustomize` before any of the work's code, which then finds
+
+def _way_in(command: Sequence[str]) -> dict[str, str]:
+    """The variables for a command whose Python may not have gpucal.
+
+    Only for one that is sure to run our `sitecustomize` before any of the work's code, which then finds
     PYTHONPATH as it was.
     """
     path, program = os.environ.get("PYTHONPATH"), shutil.which(command[0])
-    if not program or _FOLLOW_TORCH not in os.environ or _BOOT in (path or "").split(os.pathsep):
+    if not program or _BOOT in (path or "").split(os.pathsep):
         return {}
     if _is_installed() and Path(program).parent == Path(sys.executable).parent:
         return {}
@@ -133,9 +158,15 @@ def _watches() -> list[object]:
     return []
 
 
+def _stack_folders() -> list[str]:
+    return os.environ.get(STACK_FOLDERS, "").splitlines()
+
+
 def _set_watches(watches: list[object]) -> None:
     _set(WATCHES, json.dumps(watches) if watches else "")
-    _set(_FOLLOW_TORCH, "1" if any(isinstance(watch, list) and watch[2:] == [True] for watch in watches) else "")
+    folders = [watch[0] for watch in watches if isinstance(watch, list) and watch]
+    _set(STACK_FOLDERS, "\n".join(folder for folder in _stack_folders() if folder in folders))
+    _set(FOLLOW_TORCH, "1" if any(isinstance(watch, list) and watch[2:] == [True] for watch in watches) else "")
 
 
 def _set(name: str, value: str) -> None:

@@ -19,6 +19,7 @@ _NO_CUT = {**_NO_MORE_GPU_MEMORY, "gpu-unused": SPREAD_THE_WORK, "gpu-idle": Non
 _RULED_OUT_BY: dict[tuple[str, object], Mapping[str, str | None]] = {
     ("hang", None): {**_NO_CUT, "idle-line": None},
     ("batch-of-one", None): {"memory-underused": None},
+    ("idle-line", None): {"step-overhead": None},
     ("memory-leak", None): _NO_MORE_GPU_MEMORY,
     ("failure-cause", None): _NO_CUT,
     ("failure-cause", "host-out-of-memory"): _NO_MORE_RAM,

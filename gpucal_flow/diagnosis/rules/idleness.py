@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, busy_pct, is_the_tasks, working_devices
+from gpucal_flow.diagnosis.rules.idle_lines import notable_lines
 from gpucal_flow.model.busy import IDLE_PCT, WAITING, useful_pct
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.ownership import owned_devices, task_devices
@@ -47,12 +48,14 @@ def gpu_idle(recording: Recording) -> Iterator[Finding]:
     )
 
 
-def _idle_action(recording: Recording) -> str:
+def _idle_action(recording: Recording) -> str | None:
     usage, unit = usage_of(recording), unit_of_work(recording.context)
     if recording.training and recording.training.set_up.device == "cpu":
         action = "The model's parameters are on the CPU: move the model to the GPU."
     elif not usage.working:
         action = "Check that the model and its inputs are moved to the GPU."
+    elif notable_lines(recording):
+        return None
     else:
         return f"Move downloads and preprocessing to a {unit} without a GPU, or feed the GPU faster."
     if usage.working:
@@ -125,7 +128,9 @@ def gpu_underused(recording: Recording) -> Iterator[Finding]:
         "info",
         f"The GPU was busy only {busy:.0f}% of the time",
         f"It waited for the host or for other GPUs in the rest of {duration(recording.duration_s)}.",
-        None if recording.training else 'To see for what, mark the loop with gc.step() and gc.phase("data").',
+        None
+        if recording.training or recording.idle_lines
+        else 'To see for what, mark the loop with gc.step() and gc.phase("data").',
         "code",
         evidence={"utilization_pct": round(busy, 1)},
         topic="usage",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucal_flow.diagnosis.rules import evidence, hangs, regions, stalls
+from gpucal_flow.diagnosis.rules import evidence, hangs, idle_lines, regions, stalls
 from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, TimeSpan
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
 from gpucal_flow.model.findings import Finding
@@ -62,16 +62,17 @@ def _pause(name: str, title: str, action: str, span: TimeSpan, recording: Record
     # While the work goes on, the share is not yet known.
     is_waste = evidence.is_the_tasks(recording) and recording.state != "running"
     facts: dict[str, float | str | None] = {"start_s": span.start_s, "end_s": span.end_s}
+    advice = None if idle_lines.is_explained(span, recording) else action
     if region := regions.around([span], recording):
         title, facts["region"] = f"{title}, {regions.during(region)}", region.name
         known = _IDLE_EVALUATION if region.name == EVALUATION else regions.action_for(region.name, recording)
-        action = known or action
+        advice = known or advice
     return Finding(
         name,
         "warn" if is_waste else "info",
         title,
         f"That is {span.length_s / recording.duration_s:.0%} of the run.",
-        action,
+        advice,
         "code",
         evidence=facts,
         topic="usage",

@@ -1,12 +1,15 @@
-"""Calls back when the work has imported a module, so that we never import it ourselves.
+"""Waits, in a task's child, until there is something to follow: torch is imported, or the GPUs idle.
 
 It is also installed as a top-level module, for `gpucal.pth`: importing the package would slow every child's start.
 """
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import os
 import sys
+import time
 
 TYPE_CHECKING = False  # `typing` would add milliseconds to the start of every child
 if TYPE_CHECKING:
@@ -15,9 +18,22 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+# "1" while an open watch follows torch. `gpucal.pth` does nothing without it, so `torch=False` keeps us out of a
+# task's children. A command is all the work there is: there it is then "0", for the stacks alone.
+FOLLOW_TORCH = "GPUCAL_FOLLOW_TORCH"
+# The folder of each open watch that looks at stacks, one a line.
+STACK_FOLDERS = "GPUCAL_STACK_FOLDERS"
+_FIRST_LOOK_S, _SLOWEST_LOOK_S, _IMPORT_DEADLINE_S = 0.1, 1.0, 5.0
+_start_thread, _sleep = _thread.start_new_thread, time.sleep
+_importing = _thread.allocate_lock()
+_follows_forks = False
+
 
 class ImportWatch:
-    """A finder that finds nothing of its own. `callback` must not raise."""
+    """A finder that calls back once the work has imported a module, so that we never import it ourselves.
+
+    `callback` must not raise.
+    """
 
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name = name
@@ -60,13 +76,73 @@ class ImportWatch:
         return exec_module
 
 
-def report_once_torch_loads() -> None:
+def follow() -> None:
     """In a task's child. Both `gpucal.pth` and our `sitecustomize` may call it."""
-    if not any(isinstance(finder, ImportWatch) for finder in sys.meta_path):
-        ImportWatch("torch", _report).start()
+    if os.environ.get(FOLLOW_TORCH) == "1" and not any(isinstance(finder, ImportWatch) for finder in sys.meta_path):
+        ImportWatch("torch", lambda: _call("process", lambda process: process.followers())).start()
+    if os.environ.get(FOLLOW_TORCH) and os.environ.get(STACK_FOLDERS) and not _follows_forks:
+        from importlib.machinery import SourceFileLoader
+
+        follow_forks()
+        _sample_when_asked()
+        stacks = type(sys)("gpucal_stacks")
+        try:
+            SourceFileLoader(
+                stacks.__name__, __file__.replace("gpucal_import_watch.py", "gpucal_stacks.py")
+            ).exec_module(stacks)
+        except OSError:
+            return
+        stacks.start()
 
 
-def _report() -> None:
+def follow_forks() -> None:
+    """Have this process's forks sampled. Where it is a child too, its first copy of this module sees to that."""
+    global _follows_forks
+    if _follows_forks or not hasattr(os, "register_at_fork"):
+        return
+    if not getattr(sys.modules.get("gpucal_import_watch"), "_follows_forks", False):
+        os.register_at_fork(before=_finish_importing, after_in_child=_sample_when_asked)
+    _follows_forks = True
+
+
+def _finish_importing() -> None:
+    """A fork would inherit the lock of a module that our thread is importing, and never get it."""
+    if _importing.acquire(timeout=_IMPORT_DEADLINE_S):
+        _importing.release()
+
+
+def _sample_when_asked() -> None:
+    """Start a thread for each watch. It is none of `threading`'s, so the work can neither count nor join it."""
+    global _importing
+    _importing = _thread.allocate_lock()
+    caller = sys._getframe().f_back
+    will_exec = caller is not None and caller.f_code.co_name == "_execute_child"
+    if will_exec or not hasattr(_signal, "pthread_sigmask") or not isinstance(_start_thread, type(len)):  # gevent's
+        return
+    for folder in os.environ.get(STACK_FOLDERS, "").splitlines():
+        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - {_signal.SIGSEGV, _signal.SIGBUS})
+        try:
+            _start_thread(_wait_and_sample, (folder, _thread.get_ident()))
+        except RuntimeError:
+            pass
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+
+def _wait_and_sample(folder: str, thread: int) -> None:
+    waited_s = 0.0
+    while not waited_s or not os.path.islink(f"{folder}{os.sep}period"):  # noqa: PTH114
+        _sleep(step_s := min(max(waited_s / 10, _FIRST_LOOK_S), _SLOWEST_LOOK_S))
+        waited_s += step_s
+    try:
+        with _importing:
+            _call("child_samples", lambda _: None)
+        _call("child_samples", lambda module: module.sample_into(folder, thread))
+    except Exception:  # noqa: BLE001 - it would be printed as the work's own, perhaps as Python shuts down
+        pass
+
+
+def _call(name: str, use: Callable[[Any], object]) -> None:
     try:
         import importlib.util
 
@@ -75,6 +151,6 @@ def _report() -> None:
             spec: Any = importlib.util.spec_from_file_location("gpucal_flow", f"{package}{os.sep}__init__.py")
             sys.modules["gpucal_flow"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["gpucal_flow"])
-        importlib.import_module("gpucal_flow.workload.process").followers()
+        use(importlib.import_module(f"gpucal_flow.workload.{name}"))
     except (ImportError, AttributeError, OSError):
         pass  # the task has ended and its code package has gone, or this is another release

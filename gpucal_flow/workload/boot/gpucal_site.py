@@ -11,4 +11,4 @@ for _folder in (_package and _package.submodule_search_locations) or ():
         sys.modules[_spec.name] = _module = type(sys)(_spec.name)
         _module.__file__ = _spec.origin
         _spec.loader.exec_module(_module)
-        _module.report_once_torch_loads()
+        _module.follow()

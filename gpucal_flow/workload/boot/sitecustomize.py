@@ -14,7 +14,7 @@ if __name__ == "sitecustomize":
             os.environ.pop("PYTHONPATH", None)
         if sys.version_info >= (3, 10):  # noqa: UP036
             sys.path.insert(0, os.path.dirname(__file__))  # noqa: PTH120 - this copy knows where the package is
-            __import__("gpucal_import_watch").report_once_torch_loads()
+            __import__("gpucal_import_watch").follow()
     finally:
         # Step aside for the sitecustomize that we hid. With none, site.py expects this ImportError.
         sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]  # noqa: PTH120

@@ -1,0 +1,114 @@
+"""How a child's stack samples reach its task: as small files in the task's folder, which the task takes away.
+
+The child imports this beside its work. So it uses `marshal`, which is built in, and no `pathlib`.
+"""
+# ruff: noqa: PTH105, PTH110, PTH112, PTH115, PTH118, PTH123
+
+import _thread
+import atexit
+import contextlib
+import marshal
+import os
+import sys
+from time import monotonic
+from typing import NamedTuple
+
+from gpucal_flow.workload.activities import Activity
+from gpucal_flow.workload.frames import UserLine
+from gpucal_flow.workload.stack_sampler import Sample, StackSampler
+
+# Holds the time between samples, and is there only while they are wanted. `boot/gpucal_import_watch.py` waits for it.
+PERIOD_FILE, SUFFIX = "period", ".samples"
+_MIN_WRITE_S, _MAX_WRITE_S = 0.5, 5.0
+# With this many files not taken, the task has been killed.
+_MAX_WAITING_FILES = 200
+_MAX_ANCESTORS = 8
+
+
+class Delivery(NamedTuple):
+    pids: list[int]
+    """The process, its parent, and so on."""
+    gpu: str | None
+    samples: list[Sample]
+
+
+def gpu_of_this_process() -> str | None:
+    """The index or UUID of the one GPU that its launcher gave it, if there is one."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry.strip()]
+    if not rank.isdecimal():
+        return visible[0] if len(visible) == 1 else None
+    return visible[int(rank) % len(visible)] if visible else rank
+
+
+def unpack(data: bytes) -> Delivery:
+    """Raises EOFError, LookupError, TypeError or ValueError for what `ChildOutlet` did not write."""
+    pids, gpu, table, samples = marshal.loads(data)
+    activities = [Activity(kind, order, line and UserLine(*line), *rest) for kind, order, line, *rest in table]
+    found = [Sample(float(start_s), float(end_s), tuple(activities[i] for i in ids)) for start_s, end_s, ids in samples]
+    return Delivery([int(pids[0]), *map(int, pids[1:])], gpu and str(gpu), found)
+
+
+def sample_into(folder: str, thread: int) -> None:
+    """Sample this process for as long as the task's folder is there."""
+    outlet = ChildOutlet(folder)
+    atexit.register(outlet.write)
+    if util := sys.modules.get("multiprocessing.util"):  # whose forks end without atexit
+        with contextlib.suppress(AttributeError):  # it is still being imported
+            util.Finalize(None, outlet.write, exitpriority=0)
+    StackSampler(outlet, thread).run()
+
+
+class ChildOutlet:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pids = folder, _ancestry()
+        self._samples: list[Sample] = []
+        self._began_s = self._due_s = monotonic()
+        self._period_s: float | None = 0.0
+        self._writing = _thread.allocate_lock()
+        self._count = 0
+
+    def add(self, sample: Sample) -> None:
+        self._samples.append(sample)
+
+    def period_s(self) -> float | None:
+        if not self._period_s or monotonic() >= self._due_s:
+            self.write()
+            self._period_s = self._read_period_s()
+            wait_s = max((monotonic() - self._began_s) / 10, 10 * (self._period_s or 0))
+            self._due_s = monotonic() + min(max(wait_s, _MIN_WRITE_S), _MAX_WRITE_S)
+        return self._period_s
+
+    def write(self) -> None:
+        if self._pids[0] != os.getpid() or not self._samples or not self._writing.acquire(timeout=1):
+            return
+        samples, self._samples = self._samples, []
+        table: dict[Activity, int] = {}
+        rows = [(*sample[:2], [table.setdefault(one, len(table)) for one in sample.activities]) for sample in samples]
+        plain = [(*one[:2], one.line and tuple(one.line), *one[3:]) for one in table]
+        self._count += 1
+        with contextlib.suppress(OSError):
+            with open(f"{self._path(self._count)}.part", "wb", buffering=0) as file:
+                file.write(marshal.dumps((self._pids, gpu_of_this_process(), plain, rows), 4))
+            os.replace(file.name, self._path(self._count))
+        self._writing.release()
+
+    def _read_period_s(self) -> float | None:
+        if self._count > _MAX_WAITING_FILES and os.path.exists(self._path(self._count - _MAX_WAITING_FILES)):
+            return None
+        try:  # a link, so that it is read without a descriptor
+            return float(os.readlink(os.path.join(self._folder, PERIOD_FILE)))
+        except (OSError, ValueError):
+            return 0.0 if os.path.isdir(self._folder) else None
+
+    def _path(self, count: int) -> str:
+        return os.path.join(self._folder, f"{count:09}-{self._pids[0]}{SUFFIX}")
+
+
+def _ancestry() -> list[int]:
+    pids = [os.getpid(), os.getppid()]
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        while len(pids) <= _MAX_ANCESTORS and pids[-1] > 1:
+            with open(f"/proc/{pids[-1]}/stat", "rb", buffering=0) as file:
+                pids.append(int(file.read(1024).rpartition(b")")[2].split()[1]))
+    return pids

@@ -1,0 +1,134 @@
+"""Samples one process's stacks from a thread, at moments that do not depend on what the work is doing."""
+
+import _thread
+import sys
+from time import monotonic, thread_time
+from typing import NamedTuple, Protocol
+
+from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
+from gpucal_flow.workload.frames import stack_of
+from gpucal_flow.workload.interpreter import current_frames, restore_switch_interval, shorten_switch_interval
+
+PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
+# Deep stacks, many threads or a slow machine make the samples fewer, so that they take no more of a core than this.
+MAX_CPU_SHARE, _CPU_CREDIT_S = 0.0035, 0.03
+MAX_THREADS = 16
+_REST_S = 1.0
+# A process that has run none of the user's code for this long, such as a launcher, is sampled seldom.
+_UNINTERESTING_AFTER_S = 5.0
+# Waking this late means that the work held the GIL. The next samples then allow for that.
+_LATE_S, _WARY_SAMPLES = 0.0003, 40
+_BLOCKED = ("sleep", *WAITS_FOR_OTHERS, *DRIVES_A_GPU)
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class Sample(NamedTuple):
+    """What stands for a stretch of the monotonic clock. Several activities share it equally."""
+
+    start_s: float
+    end_s: float
+    activities: tuple[Activity, ...]
+
+
+class Outlet(Protocol):
+    def period_s(self) -> float | None:
+        """The time between samples: 0 while the GPUs are busy, and None when it is over."""
+
+    def add(self, sample: Sample) -> None: ...
+
+
+class StackSampler:
+    """`run` is the thread's body. `thread` is the ident of the thread that runs the work."""
+
+    def __init__(self, outlet: Outlet, thread: int) -> None:
+        self._outlet, self._thread = outlet, thread
+        self._reader = StackReader()
+        self._alarm = _thread.allocate_lock()
+        self._alarm.acquire()
+        self._drivers: set[int] = set()
+        self._wary_samples = self._count = 0
+        self._previous: tuple[Activity, ...] = ()
+
+    def wake(self) -> None:
+        """Have it ask its outlet again. Only one thread may call this at a time."""
+        if self._alarm.locked():
+            self._alarm.release()
+
+    def run(self) -> None:
+        start_s = seen_s = monotonic()
+        cpu_s, debt_s = thread_time(), -_CPU_CREDIT_S
+        while (period_s := self._outlet.period_s()) is not None:
+            if not period_s:
+                self._rest()
+                start_s = seen_s = monotonic()
+                continue
+            if start_s - seen_s > _UNINTERESTING_AFTER_S:
+                period_s = MAX_PERIOD_S
+            period_s = min(max(period_s, debt_s / MAX_CPU_SHARE), MAX_PERIOD_S)
+            # One moment in each period. These fall evenly, and keep step with no loop.
+            self._count = (self._count + 1) % 100_000
+            activities = self._look_at(start_s + period_s * (self._count**2 * _GOLDEN_RATIO % 1))
+            end_s = max(start_s + period_s, monotonic())
+            self._add(start_s, end_s, activities)
+            seen_s = end_s if any(activity.line for activity in activities) else seen_s
+            spent_s, cpu_s = (now_s := thread_time()) - cpu_s, now_s
+            debt_s = max(debt_s + spent_s - MAX_CPU_SHARE * (end_s - start_s), -_CPU_CREDIT_S)
+            start_s = end_s
+
+    def _rest(self) -> None:
+        """A long call that holds the GIL keeps the news of idle GPUs from us, so it is sampled as it returns."""
+        restore_switch_interval()
+        due_s = monotonic() + _REST_S
+        self._sleep_until(due_s)
+        if monotonic() - due_s > _REST_S:
+            self._add(due_s - _REST_S / 2, monotonic(), self._look())
+
+    def _add(self, start_s: float, end_s: float, activities: tuple[Activity, ...]) -> None:
+        # After a long hold on the GIL the work may have got ahead of us, and a call that waits cannot have held it.
+        if end_s - start_s > 2 * MAX_PERIOD_S and activities != self._previous:
+            activities = tuple(activity for activity in activities if activity.kind not in _BLOCKED)
+        self._previous = activities
+        self._outlet.add(Sample(start_s, end_s, activities))
+
+    def _look_at(self, due_s: float) -> tuple[Activity, ...]:
+        """The activities at that moment.
+
+        Left alone, a thread gets the GIL where the work next waits, and would blame that line for the Python before.
+        """
+        interval_s = sys.getswitchinterval()
+        is_wary = self._wary_samples > 0
+        first_s = max(due_s - interval_s - 0.001 if is_wary else due_s, monotonic())
+        self._sleep_until(first_s)
+        self._wary_samples = _WARY_SAMPLES if _LATE_S < monotonic() - first_s < interval_s else self._wary_samples - 1
+        try:
+            if is_wary:
+                shorten_switch_interval()
+                self._sleep_until(due_s)
+            return self._look()
+        finally:
+            restore_switch_interval()
+
+    def _sleep_until(self, due_s: float) -> None:
+        if (seconds := due_s - monotonic()) > 0:
+            self._alarm.acquire(timeout=seconds)
+
+    def _look(self) -> tuple[Activity, ...]:
+        """The work's activity or, if it waits for other threads, theirs."""
+        threads = current_frames()
+        stack = stack_of(threads.pop(self._thread, None))
+        del threads[_thread.get_ident()]
+        restore_switch_interval()
+        own = self._reader.activity(stack) if stack else Activity("workers", (), None)
+        if own.kind not in ("sleep", *WAITS_FOR_OTHERS):
+            return (own,)
+        # The newest threads, since a pool is younger than the libraries' helpers.
+        others = {ident: self._reader.activity(stack_of(top)) for ident, top in list(threads.items())[:MAX_THREADS]}
+        working = {ident: one for ident, one in others.items() if one.line and one.kind not in WAITS_FOR_OTHERS}
+        self._drivers = {ident for ident, one in others.items() if one.kind in DRIVES_A_GPU or ident in self._drivers}
+        driving = [one for ident, one in working.items() if ident in self._drivers]
+        if own.kind == "sleep" and not any(others[ident].line for ident in self._drivers):
+            return (own,)
+        # A thread that sleeps while another works is a heartbeat.
+        chosen = driving or [one for one in working.values() if one.kind != "sleep"]
+        chosen = chosen or (list(working.values()) if own.kind == "workers" else [])
+        return tuple(one.on_behalf_of(own) for one in chosen) or (own,)
