@@ -192,6 +192,10 @@ class Session:
         self._monitor.start()
         if not settings.disabled:
             self._job = ProcessFollowers(self._monitor.origin_s, settings.torch)
+            if settings.stacks:
+                idle = self._job.look_at_stacks(settings.interval_s, self._monitor.devices)
+                self._monitor.listeners.append(idle.read)
+                self._monitor.awaits_a_pause = idle.is_resting
             self._job.start()
         with self.harmlessly("publish the GPU profile"):
             self._dispatcher.start(wait_for_sinks)
@@ -263,14 +267,14 @@ class Session:
             raise GpucalError("a watch has a result only once its `with` block has begun, and in that process")
         state, failure = self._ending
         training = self._job.snapshots() if self._job else []
-        recording = self._monitor.snapshot(detail)
+        recording = replace(self._monitor.snapshot(detail), context=self._context)
         recording = replace(
             recording,
             state=state,
             error=failure.error if failure else None,
             root_error=failure.root if failure else None,
-            context=self._context,
             software=software_in_use(),
+            idle_lines=self._job.idle.lines(recording) if self._job and self._job.idle and detail.metrics else [],
             training=merged(training, recording.duration_s),
             saving=self._saving(recording.duration_s),
             hang_after_s=self._settings.hang_after_s if self._watchdog else None,
@@ -278,7 +282,7 @@ class Session:
         return self._watchdog.verdict.added_to(recording) if self._watchdog else recording
 
     def statistics(self) -> Recording:
-        """The same without its series."""
+        """The same without its series and idle lines."""
         return self.recording(_STATISTICS_ONLY)
 
     def _saving(self, end_s: float) -> Region | None:
