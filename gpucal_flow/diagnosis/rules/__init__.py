@@ -1,8 +1,11 @@
 """Is the step using its GPUs well? Pure rules over a Recording, one topic a file."""
 
+from collections.abc import Iterable
+
 from gpucal_flow.diagnosis.rules import (
     autosize,
     hangs,
+    idle_lines,
     idleness,
     memory,
     pauses,
@@ -51,4 +54,8 @@ def diagnose(recording: Recording) -> list[Finding]:
     def set_up(recording: Recording) -> list[Finding]:
         return settings.observed_advice(recording, found)
 
-    return [*found, *apply_rules([set_up], recording)]
+    def idle_line(recording: Recording) -> Iterable[Finding]:
+        return idle_lines.idle_line(recording, found)
+
+    found += apply_rules([set_up], recording)
+    return [*found, *apply_rules([idle_line], recording)]
