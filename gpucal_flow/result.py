@@ -161,7 +161,10 @@ def _with_cause(recording: Recording, findings: Sequence[Finding]) -> Profile:
 def with_advice_of(node: Recording, job: Recording, findings: Sequence[Finding]) -> Profile:
     """A job's profile. Its totals are the job's, but a request is made for one node."""
     profile = Profile(job, findings)
-    profile._analysis = _analyse(node, findings, totals_of(job, findings))
+    analysis = _analyse(node, findings, totals_of(job, findings))
+    if advice := analysis.recommendation:
+        analysis = replace(analysis, recommendation=replace(advice, message=f"{advice.message} That is for each node."))
+    profile._analysis = analysis
     return profile
 
 
