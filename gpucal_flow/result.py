@@ -146,7 +146,7 @@ def judge(recording: Recording, earlier: Sequence[Finding] = ()) -> Profile:
 def with_failure_cause(recording: Recording, findings: Sequence[Finding]) -> Profile:
     """For a killed task's last snapshot, whose findings were made while it ran."""
     findings = [finding for finding in findings if finding.topic != "failure"]
-    if has_failed(recording):  # a hang's advice is to inspect processes that are gone
+    if has_failed(recording) and not recording.hang:  # an inferred hang's advice is to inspect processes that are gone
         findings = [replace(finding, action=None) if finding.id == "hang" else finding for finding in findings]
     return _with_cause(recording, findings)
 
