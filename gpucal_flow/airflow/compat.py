@@ -108,6 +108,14 @@ def task_states(context: Any, task_ids: list[str]) -> dict[str, str | None]:
     return {task_id: getattr(state, "value", state) for task_id, state in states.items()}
 
 
+def forgo_retries(ti: Any) -> None:
+    """Before 3.3, which has `retry_policy`: have this try's failure be final, without changing its error."""
+    if VERSION < (3, 0):
+        ti.task.retries = 0
+    else:
+        ti._ti_context_from_server.should_retry = False
+
+
 def has_xcom_backend() -> bool:
     backend = conf.get("core", "xcom_backend", fallback="")
     return bool(backend) and not backend.endswith(".BaseXCom")

@@ -59,6 +59,8 @@ def gpu_profile_task(
     idle_after_s: float | None = None,
     on_finding: Callable[["Finding", "Profile"], object] | str | None = None,
     export: str | Sequence[str] | None = None,
+    autosize: bool = False,
+    retry_by_cause: bool = False,
     samples_path: str | None = None,
     artifact_path: Any = None,
     conn_id: str | None = None,

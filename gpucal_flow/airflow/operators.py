@@ -1,5 +1,6 @@
 """GpuCheckOperator. DAG files import this every 30 s, so the monitor is imported only to execute."""
 
+import contextlib
 import inspect
 import os
 import subprocess
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gpucal_flow.airflow import compat
 from gpucal_flow.health.check.criteria import check_names, resolve_criteria
 from gpucal_flow.monitor.settings import RUN_OPTIONS, resolve_settings
+from gpucal_flow.util.arguments import as_flag
 from gpucal_flow.util.errors import GpucalError
 
 if TYPE_CHECKING:
@@ -59,6 +61,8 @@ class GpuCheckOperator(compat.BaseOperator):
     :param idle_after_s: how long all the GPUs must idle for ``"idle"``; 1800 by default
     :param on_finding: called with the Finding and the Profile, once for each new warning or failure
     :param export: also send the metrics and findings to any of ``"otlp"``, ``"mlflow"`` and ``"wandb"``
+    :param autosize: cut its ``pod_override``'s CPUs and memory to what earlier runs needed
+    :param retry_by_cause: do not retry after a failure that is sure to repeat, and keep a pod off a faulty node
     :param samples_path: a CSV file on the worker that gets every reading (templated)
     :param artifact_path: a folder, as an ObjectStoragePath or its URL, for the full profile and page (templated)
     :param conn_id: the connection for ``artifact_path`` (templated)
@@ -101,6 +105,8 @@ class GpuCheckOperator(compat.BaseOperator):
         idle_after_s: float | None = None,
         on_finding: Callable[["Finding", "Profile"], object] | str | None = None,
         export: str | Sequence[str] | None = None,
+        autosize: bool = False,
+        retry_by_cause: bool = False,
         samples_path: str | None = None,
         artifact_path: Any = None,
         conn_id: str | None = None,
@@ -132,6 +138,8 @@ class GpuCheckOperator(compat.BaseOperator):
         self.idle_after_s = idle_after_s
         self.on_finding = on_finding
         self.export = export
+        self.autosize = as_flag("autosize", autosize)
+        self.retry_by_cause = as_flag("retry_by_cause", retry_by_cause)
         self.samples_path = samples_path
         self.artifact_path = artifact_path
         self.conn_id = conn_id
@@ -153,7 +161,7 @@ class GpuCheckOperator(compat.BaseOperator):
             if refusal:
                 self._refuse(context, session.profile(), refusal)
             return None
-        with session.watching_task():
+        with self._retrying(context, session), session.watching_task():
             if self.python_callable:
                 return _call(self.python_callable, self.op_args, self.op_kwargs, context)
             return self._run_shell()
@@ -161,7 +169,7 @@ class GpuCheckOperator(compat.BaseOperator):
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
         """A part that follows a deferral is profiled with the others. Only `execute` has the gate."""
         self._resumed = self._session(context, None, is_resumed=True)
-        with self._resumed.watching_task():
+        with self._retrying(context, self._resumed), self._resumed.watching_task():
             return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
@@ -174,6 +182,13 @@ class GpuCheckOperator(compat.BaseOperator):
 
         given = {"samples_path": self.samples_path, **self._settings()}
         return TaskSession(context, criteria, self.artifact_path, self.conn_id, is_resumed=is_resumed, given=given)
+
+    def _retrying(self, context: Any, session: "TaskSession") -> contextlib.AbstractContextManager[None]:
+        if not self.retry_by_cause:
+            return contextlib.nullcontext()
+        from gpucal_flow.airflow.retries import retrying_by_cause
+
+        return retrying_by_cause(context, session.profile)
 
     def _options(self) -> dict[str, Any]:
         if _is_literal(self.check_options) and not isinstance(self.check_options, Mapping):

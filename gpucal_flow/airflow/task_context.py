@@ -16,7 +16,12 @@ def task_context(context: Any, min_gpus: int | None = None) -> Context:
     requested = requested_by(ti.task)
     requested["requested_gpus"] = requested.get("requested_gpus") or min_gpus or None
     task = "/".join(task_path(ti))
-    return Context("airflow", task, ti.try_number, user=_user(ti, run), project=_project(ti, run), **requested)
+    written = Context("airflow", task, ti.try_number, user=_user(ti, run), project=_project(ti, run), **requested)
+    if getattr(ti.task, "autosize", None) is True:
+        from gpucal_flow.airflow.autosize import as_the_scheduler_sized_it
+
+        return as_the_scheduler_sized_it(written)
+    return written
 
 
 def task_path(ti: Any) -> list[str]:
