@@ -1,5 +1,6 @@
 """The watchdog's check: what it finds, what is said of that, and when the next is due."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +19,7 @@ from gpucal_flow.watchdog.verdict import Verdict, patience_s
 # Between two checks: a share of the time that is allowed, and at most.
 _WHILE_BUSY, _WHILE_QUIET = (0.25, 60.0), (0.1, 10.0)
 _MIN_WAIT_S, _MAX_ANSWER_S = 0.1, 1.0
-_MIN_LOOKS = 3
+_MIN_LOOKS, _MAX_LATE_SHARE = 3, 0.25
 # With two checks, for the job's other nodes to record the hang: stopping one node ends the waits on them all.
 _OTHER_NODES_S = 5.0
 _MAX_LOGGED_FRAMES = 12
@@ -31,18 +32,20 @@ class ProgressCheck:
         self._settings, self._gpus = settings, gpus
         self._activity = ProcessActivity(task, includes_root, settings.stacks)
         self.moved_s = self._stop_s = 0.0
-        self.wait_s = self._wait_s(_WHILE_QUIET)
+        self.wait_s, self._due_s = 0.0, math.inf
         self.verdict = Verdict()
 
     def run(self, recording: Recording) -> None:
         """Renew `verdict` and `wait_s`. The recording needs no series."""
         settings, now_s, gpus = self._settings, recording.duration_s, self._gpus.state(recording)
+        if not self.verdict.is_hung:  # time in which we were frozen, as the work may have been, does not count
+            self.moved_s += max(now_s - self._due_s - _MAX_LATE_SHARE * settings.hang_after_s, 0)
         ranks = recording.training.ranks if recording.training else []
         worked_s = max([gpus.work_s, *(rank.last_s for rank in ranks if rank.last_s is not None)])
+        self._moved(worked_s)
         if is_busy := now_s - worked_s < self._wait_s(_WHILE_QUIET):
-            self.restart(worked_s)
+            self._activity.forget()
         else:
-            self._moved(worked_s)
             self._look(now_s, gpus)
         left_s, idle_s = self.moved_s + settings.hang_after_s - now_s, self._gpus.idle_s(recording)
         if left_s <= 0 and not self.verdict.is_hung and self._activity.looks >= _MIN_LOOKS:
@@ -57,11 +60,7 @@ class ProgressCheck:
         due_s = [left_s] if left_s > 0 else []
         due_s += [settings.idle_after_s - idle_s] if "idle" in settings.stop_on else []
         self.wait_s = max(min([self._wait_s(_WHILE_BUSY if is_busy else _WHILE_QUIET), *due_s]), _MIN_WAIT_S)
-
-    def restart(self, moved_s: float) -> None:
-        """The work is known to have moved then."""
-        self._activity.forget()
-        self._moved(moved_s)
+        self._due_s = now_s + self.wait_s
 
     def _look(self, now_s: float, gpus: GpuState) -> None:
         activity = self._activity

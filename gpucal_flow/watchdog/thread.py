@@ -20,13 +20,13 @@ from gpucal_flow.util.errors import describe
 from gpucal_flow.watchdog.gpu_activity import GpuActivity
 from gpucal_flow.watchdog.verdict import Verdict, patience_s
 from gpucal_flow.workload.boot import gpucal_stacks
-from gpucal_flow.workload.process import WATCHES
+from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH
 
 if TYPE_CHECKING:
     from gpucal_flow.watchdog.gil_timer import GilTimer
     from gpucal_flow.watchdog.stopping import Stopper
 
-_MAX_FIRST_WAIT_S = 30.0
+_MAX_FIRST_WAIT_S, _PUBLISHING_S = 30.0, 5.0
 # A thread that is later than this has been frozen, or kept from the GIL, and not just been unlucky.
 _MIN_HELD_S = 1.0
 _STANDBY_OPTIONS = ("interval_s", "call_timeout_s", "simulate", "stacks", "hang_after_s", "stop_on", "idle_after_s")
@@ -74,7 +74,7 @@ class TaskWatchdog:
                 from gpucal_flow.watchdog.gil_timer import GilTimer
 
                 standby = Launcher("watchdog.standby", json.dumps(orders))
-                self._timer = GilTimer(f"{WATCHES}= {standby.background_line()}")
+                self._timer = GilTimer(f"{FOLLOW_TORCH}= {standby.background_line()}")
                 self._timer.set(wait_s + self._held_s)
         start_with_signals_blocked(
             threading.Thread(target=self._run, args=[wait_s], name="gpucal-watchdog", daemon=True)
@@ -120,17 +120,15 @@ class TaskWatchdog:
                     return
                 before, self.verdict = self.verdict, check.verdict
             if self.verdict is not before:
+                self._expect_turn_in(_PUBLISHING_S)
                 for line in news(before, self.verdict, recording):
                     self._warn(line)
                 self._task.publish()
             elif self._stopper:
                 self._stopper.note_processes()
             self._expect_turn_in(check.wait_s)
-            due_s = self._now_s() + check.wait_s
             if self.verdict.stopped_on or self._ending.wait(check.wait_s):
                 return
-            if self._now_s() > due_s + self._held_s:
-                check.restart(self._now_s())
 
     def _expect_turn_in(self, seconds: float) -> None:
         self._checked_s = self._now_s()

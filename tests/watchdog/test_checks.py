@@ -163,6 +163,14 @@ def test_a_node_gives_the_jobs_others_time_to_record_the_hang_before_it_stops(jo
     assert node.until(330).stopped_on == "hang"
 
 
+def test_time_in_which_the_job_was_frozen_does_not_count(job):
+    frozen = job([], [always(ON_A_QUEUE)])
+    frozen.until(100)
+    frozen.t_s += 3600
+    assert not frozen.until(3750).is_hung
+    assert frozen.until(4000).is_hung
+
+
 def test_a_pause_that_ends_leaves_no_finding_and_no_stacks(job):
     saving = job([then(IDLE, 400, WORK)], [always(ON_A_QUEUE)])
     assert saving.until(400).is_hung

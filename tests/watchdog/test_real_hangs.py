@@ -1,0 +1,245 @@
+"""Real processes that hang: what is said, what is kept, and what is ended."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import gpucal_flow as gc
+from gpucal_flow.result import redacted
+from gpucal_flow.watchdog.task_processes import is_running
+from tests.support.driver import IDLE
+from tests.support.flows import Flow, one_step
+from tests.support.waiting import free_port, problems, wait_for
+
+RUN = [sys.executable, "-m", "gpucal_flow", "run", "--interval", "0.1", "--out", "profile.json"]
+QUICK_GRACE = "from gpucal_flow.watchdog import stopping; stopping.GRACE_S = 0.5"
+
+
+@pytest.fixture(autouse=True)
+def idle_gpu(driver, tmp_path, monkeypatch):
+    driver.set(0, **IDLE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+
+def script(code):
+    """Writes work.py. Returns the numbers of its lines that end in "# here"."""
+    Path("work.py").write_text(code := textwrap.dedent(code))
+    return [number for number, line in enumerate(code.splitlines(), 1) if line.endswith("# here")]
+
+
+@contextlib.contextmanager
+def started(*command):
+    with Path("log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def log():
+    return Path("log").read_text()
+
+
+def stored(name="profile.json"):
+    return json.loads(Path(name).read_text()) if Path(name).exists() else {"findings": []}
+
+
+def found(profile, name="hang"):
+    return next((finding for finding in profile["findings"] if finding["id"] == name), None)
+
+
+def lines_of(profile):
+    """Of each group of stacks, its ranks and its innermost line of work.py."""
+    return [
+        (stack["ranks"], next(frame["line"] for frame in stack["frames"] if frame["file"] == "work.py"))
+        for stack in profile["stacks"]
+    ]
+
+
+def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_kill():
+    """Rank 1 holds the GIL, and the others wait in DDP's backward, which no stack shows to be a collective."""
+    stuck, waiting = script("""
+        import ctypes, os, threading, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank, model = dist.get_rank(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+
+        def dump():
+            while not os.path.exists("dumps"):
+                time.sleep(0.2)
+            with open(f"dumps/part{rank}", "wb") as file:
+                file.write(torch._C._distributed_c10d._dump_fr_trace())
+            os.rename(file.name, f"dumps/trace_{rank}")
+
+        threading.Thread(target=dump, daemon=True).start()
+        for step in range(4):
+            loss = model(torch.ones(2)).sum()
+            if (rank, step) == (1, 3):
+                ctypes.PyDLL(None).sleep(9999)  # here
+            loss.backward()  # here
+    """)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "3", "--master-addr", "127.0.0.1"]
+    with started(*RUN, "--hang-after", "2", "--", sys.executable, *torchrun, f"--master-port={free_port()}", "work.py"):
+        wait_for(lambda: "culprit_ranks" in (found(stored()) or {}).get("evidence", ()), 200)
+        kept = stored()
+        Path("dumps").mkdir()
+        wait_for(lambda: len(list(Path("dumps").glob("trace_*"))) == 2)
+    assert found(kept)["evidence"].items() >= {"culprit_ranks": "1", "file": "work.py", "line": stuck}.items()
+    assert lines_of(kept)[:2] == [([1], stuck), ([0, 2], waiting)]
+    assert [rank["holds_gil"] for rank in kept["hang"]["ranks"]] == [False, True, False]
+    assert f"rank 1 at work.py:{stuck}" in log()
+    killed = gc.load({**kept, "state": "interrupted"})
+    assert problems(killed)["failure-cause"].evidence["cause"] == "hang"
+    assert "work.py" not in json.dumps(redacted(killed).to_dict())
+    assert gc.load("dumps").findings[0].evidence == {"culprit_ranks": "1", "missing_ranks": "1"}
+
+
+def test_a_stopped_command_exits_with_124_and_leaves_no_process():
+    worker, _ = script("""
+        import multiprocessing, os, queue, subprocess
+        def work():
+            queue.Queue().get()  # here
+        if __name__ == "__main__":
+            subprocess.run("setsid sleep 9999 & echo $! > orphan", shell=True)
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            open("worker", "w").write(str(child.pid))
+            child.join()  # here
+    """)
+    with (
+        started("sleep", "9999") as bystander,
+        started(*RUN, "--hang-after", "1", "--stop-on", "hang", "--no-torch", "--", sys.executable, "work.py") as run,
+    ):
+        assert run.wait() == 124
+        assert [is_running(int(Path(name).read_text())) for name in ("orphan", "worker")] == [False, False]
+        assert bystander.poll() is None
+    profile = stored()
+    assert (profile["status"], profile["state"], profile["stopped_on"]) == ("fail", "failed", "hang")
+    assert found(profile, "failure-cause")["evidence"]["cause"] == "hang"
+    assert ([], worker) in lines_of(profile)
+
+
+def test_an_idle_command_that_is_not_python_is_stopped():
+    with started(*RUN, "--idle-after", "0.5", "--stop-on", "idle", "--", "sleep", "9999") as run:
+        assert run.wait() == 124
+    assert (stored()["status"], found(stored(), "failure-cause")["evidence"]["cause"]) == ("fail", "idle")
+    assert "its GPUs were idle for" in log()
+
+
+def test_a_block_that_hangs_is_alerted_at_once_and_passes_when_it_moves_again():
+    (line,) = script("""
+        import faulthandler, json, threading, gpucal_flow as gc
+        alerted, timer = threading.Event(), open("timer", "w")
+        def alert(finding, profile):
+            if finding.id == "hang":
+                json.dump(profile.to_dict(), open("live.json", "w"))
+                alerted.set()
+                threading.Event().wait()
+        faulthandler.dump_traceback_later(0.2, repeat=True, file=timer)
+        with gc.profile(interval=0.1, hang_after_s=0.5, on_finding=alert) as watch:
+            alerted.wait()  # here
+        json.dump(watch.result.to_dict(), open("profile.json", "w"))
+    """)
+    with started(sys.executable, "work.py") as work:
+        assert work.wait() == 0
+    assert lines_of(stored("live.json")) == [([], line)]
+    assert (found(stored()), stored()["stacks"], stored()["state"]) == (None, [], "finished")
+    assert Path("timer").read_text().count("Timeout") >= 2
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_a_stopped_block_raises_even_if_the_work_swallows_it_and_older_children_are_spared(stacks):
+    (line,) = script(f"""
+        import json, queue, subprocess, gpucal_flow as gc
+        older = subprocess.Popen(["sleep", "9999"])
+        try:
+            with gc.profile(interval=0.1, hang_after_s=0.5, stop_on="hang", stacks={stacks}) as watch:
+                worker = subprocess.Popen(["sleep", "9999"])
+                try:
+                    queue.Queue().get()  # here
+                except Exception:
+                    pass
+        except gc.WorkStoppedError:
+            json.dump(watch.result.to_dict() | {{"codes": [older.poll(), worker.poll()]}}, open("profile.json", "w"))
+    """)
+    with started(sys.executable, "work.py") as work:
+        assert work.wait() == 0
+    assert (stored()["status"], stored()["codes"]) == ("fail", [None, -signal.SIGTERM])
+    assert lines_of(stored()) == [([], line)] * stacks
+    assert ("work.py" in log() + json.dumps(stored())) is stacks
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "lock = ctypes.create_string_buffer(64); [ctypes.CDLL(None).pthread_mutex_lock(lock) for _ in 'ab']",
+        "ThreadPoolExecutor().submit(queue.Queue().get).result()",
+    ],
+    ids=["in C", "a thread that Python would wait for"],
+)
+def test_work_that_will_not_unwind_ends_with_its_process_after_the_last_alert(work):
+    script(f"""
+        import ctypes, os, queue, gpucal_flow as gc
+        from concurrent.futures import ThreadPoolExecutor
+        {QUICK_GRACE}
+        with gc.profile(hang_after_s=0.5, stop_on="hang", on_finding=lambda f, p: os.write(1, f.id.encode())):
+            {work}
+    """)
+    with started(sys.executable, "work.py") as process:
+        assert process.wait() == 124
+    assert "failure-cause" in log()
+
+
+@pytest.mark.parametrize(
+    ("work", "code"),
+    [('re.match("(a+)+$", "a" * 99 + "b")', 1), pytest.param("sum(range(10**15))", -15, marks=pytest.mark.slow)],
+)
+def test_a_task_that_holds_the_gil_itself_is_named_and_stopped_from_outside(work, code):
+    (line,) = script(f"""
+        import re, gpucal_flow as gc
+        with gc.profile(interval=0.1, hang_after_s=1, stop_on="hang"):
+            {work}  # here
+    """)
+    with started(sys.executable, "work.py") as process:
+        assert process.wait() == code
+    assert f"held the GIL throughout. Stacks: the task at work.py:{line}" in log()
+
+
+@pytest.mark.slow
+def test_a_job_that_was_frozen_has_not_hung():
+    script("""
+        import os, signal, time, gpucal_flow as gc
+        with gc.profile(interval=0.1, hang_after_s=3, stop_on="hang"):
+            time.sleep(0.4)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.4)
+    """)
+    with started(sys.executable, "work.py") as process:
+        os.waitpid(process.pid, os.WUNTRACED)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(5)
+        process.send_signal(signal.SIGCONT)
+        assert (process.wait(), log()) == (0, "")
+
+
+@pytest.mark.compat
+def test_a_hung_metaflow_step_stops_by_itself_with_its_stacks_on_the_card(tmp_path):
+    body = "try:\n    __import__('queue').Queue().get()\nexcept Exception:\n    pass"
+    flow = Flow(tmp_path, one_step("@gpu_profile(interval=0.1,hang_after_s=1,stop_on='hang')", body))
+    output = flow.run(succeeds=False)
+    assert "The work seems to have hung" in output
+    task = "run['start'].task"
+    for profile in flow.ask(f"[{task}['gpu_profile_data'].data['gpucal'], get_cards({task})[0].get_data()['data']]"):
+        assert (profile["status"], profile["stopped_on"]) == ("fail", "hang")
+        assert found(profile)["evidence"]["file"] == "flow.py"
+        assert [frame["function"] for frame in profile["stacks"][0]["frames"][:3]] == ["wait", "get", "start"]
