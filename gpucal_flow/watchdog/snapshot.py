@@ -1,6 +1,7 @@
 """Where every process of a task stands, taken once it has been found to hang."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,10 @@ _COLLECTIVES = frozenset(
 )
 # These are everyday names too, so they count only in torch.distributed.
 _AMBIGUOUS = frozenset(("reduce", "broadcast", "gather", "scatter", "send", "recv"))
+_WORKER_POOLS = (
+    *("subprocess.py", "multiprocessing/process.py", "multiprocessing/pool.py", "multiprocessing/spawn.py"),
+    *("concurrent/futures/_base.py", "torch/utils/data/dataloader.py"),
+)
 
 
 def take_snapshot(activity: ProcessActivity, start_s: float, may_force: bool = True) -> tuple[Hang, list[Stack]]:
@@ -93,4 +98,10 @@ def _other_stacks(activity: ProcessActivity, answers: dict[int, Answer], ranks: 
     ]
     shown = [stack for _, stack in stacks if stack.users_frame]
     shown = shown or [stack for kind, stack in stacks if kind != "thread" and not ranks]
-    return sorted(shown, key=lambda stack: any(frame.file == "subprocess.py" for frame in stack.frames))
+    return sorted(shown, key=_waits_for_a_worker)
+
+
+def _waits_for_a_worker(stack: Stack) -> bool:
+    """Then that worker's stack says more."""
+    beneath = itertools.takewhile(lambda frame: not frame.is_users, stack.frames)
+    return any(frame.file.endswith(_WORKER_POOLS) for frame in beneath)

@@ -48,6 +48,8 @@ def main(orders: str) -> None:
     monitor.stop()
     if check.verdict.stopped_on:
         _stop(task)
+    elif check.verdict.is_hung and is_running(pid):
+        warn("the work has moved again")
 
 
 def _is_held(pid: int) -> bool:

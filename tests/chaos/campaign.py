@@ -29,6 +29,7 @@ def campaign(seeds, folder, library, jobs=JOBS):
     def attempt(seed):
         outcome, twin = outcomes(plan_for(seed), folder / str(seed), library)
         hits = outcome.hits + Ledger(outcome.ledger).hits
+        hits["hang recorded"] = bool(outcome.profile and '"start_s"' in outcome.profile)
         hits["profile checked"] = outcome.profile is not None
         return seed, list(violations(outcome, twin)), +hits
 

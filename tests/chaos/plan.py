@@ -2,7 +2,7 @@
 
 import errno
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tests.chaos.work import ACTS, TORCH_ACTS
@@ -86,6 +86,11 @@ class Plan:
     ending: Step
 
     @property
+    def has_hangs(self):
+        """Its GPUs idle and each of its pauses counts as a hang, so that its stacks are read amid the faults."""
+        return self.seed % 5 == 3
+
+    @property
     def is_live(self):
         return self.host == "profile" and self.seed % 3 > 0
 
@@ -122,7 +127,8 @@ def plan_for(seed):
         name = dice.choice(FATAL)
         ending = Step("kill", (name, "work" if host == "metaflow" or dice.random() < 0.3 else "host"))
     interval_s, has_samples = dice.choice([0.02, 0.05, 0.05, 0.1, 1.0]), dice.random() < 0.6
-    return Plan(seed, host, gpus, interval_s, has_samples, launch, before, paced, ending)
+    plan = Plan(seed, host, gpus, interval_s, has_samples, launch, before, paced, ending)
+    return replace(plan, gpus=[gpu | {"utilization": 1 + n} for n, gpu in enumerate(gpus)]) if plan.has_hangs else plan
 
 
 def weighted(dice, weights):

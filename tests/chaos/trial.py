@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import pty
+import re
 import shlex
 import signal
 import struct
@@ -110,6 +111,8 @@ class Trial:
             (folder / "tests").symlink_to(ROOT / "tests")
         if plan.launch == "as a subreaper":
             self.environment["CHAOS_SUBREAPER"] = "1"
+        if plan.has_hangs:
+            self.environment["GPUCAL_HANG_AFTER_S"] = "0.2"
         self.stderr_reader = None
         if plan.has_samples:
             self.environment["CHAOS_SAMPLES"] = str(folder / "flaky/samples.csv")
@@ -244,7 +247,8 @@ class Trial:
         if self.stderr_reader:
             self.stderr_reader.join(ORPHAN_S)
         path = self.folder / "stderr"
-        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        # A full terminal cuts a write short, and a line of our own may land in the gap.
+        lines = re.sub(rb"gpucal: .*\n", b"", path.read_bytes()).split(b"\n") if path.exists() else []
         return repr([line for line in lines if line.startswith(STDERR_MARK.encode())])
 
     def _wait(self, what, condition, deadline_s=None):

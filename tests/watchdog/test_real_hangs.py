@@ -105,7 +105,7 @@ def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_
 
 
 def test_a_stopped_command_exits_with_124_and_leaves_no_process():
-    worker, _ = script("""
+    worker, parent = script("""
         import multiprocessing, os, queue, subprocess
         def work():
             queue.Queue().get()  # here
@@ -126,7 +126,7 @@ def test_a_stopped_command_exits_with_124_and_leaves_no_process():
     profile = stored()
     assert (profile["status"], profile["state"], profile["stopped_on"]) == ("fail", "failed", "hang")
     assert found(profile, "failure-cause")["evidence"]["cause"] == "hang"
-    assert ([], worker) in lines_of(profile)
+    assert lines_of(profile) == [([], worker), ([], parent)]
 
 
 def test_an_idle_command_that_is_not_python_is_stopped():

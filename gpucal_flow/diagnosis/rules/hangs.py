@@ -10,7 +10,6 @@ from statistics import median
 
 from gpucal_flow.diagnosis.rules import evidence, regions
 from gpucal_flow.diagnosis.rules.evidence import HANG_S, TimeSpan
-from gpucal_flow.diagnosis.rules.hang_text import described
 from gpucal_flow.diagnosis.rules.waits import Wait, wait_in, whole_waits
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
 from gpucal_flow.model.busy import IDLE_PCT
@@ -50,6 +49,8 @@ def standing_hang(recording: Recording) -> Hang | None:
 
 
 def _observed(hang: Hang, recording: Recording) -> Finding:
+    from gpucal_flow.diagnosis.rules.hang_text import described  # other tasks do not pay for the import
+
     found = hung_collective(recording)
     text = described(hang, recording.stacks, (_why(found[1]), found[1].culprit_evidence) if found else None)
     if hang.start_s is None:
