@@ -270,6 +270,7 @@ def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, op
     ends(airflow, "listened", "success")
     old = {key: value for key, value in airflow.xcom("listened").items() if key not in ("totals", "recommendation")}
     task = "/api/v2/dags/various/dagRuns/r/taskInstances/plain"
+    assert airflow.request(f"{task}/links")[1]["extra_links"] == {"GPU profile": None}
     assert airflow.request(f"{task}/xcomEntries", {"key": "gpu_profile", "value": old})[0] == 201
     assert open_tab("various/runs/r/tasks/plain/plugin/gpu").locator(".state").inner_text() == "finished"
     (row,) = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]["rows"]
@@ -329,6 +330,10 @@ def test_an_outage_is_not_shown_as_live_nor_one_try_as_the_next(airflow, open_ta
     assert airflow.xcom("held")["context"]["attempt"] == 1
     rows = airflow.request("/gpucal/dags/states/tries?run_id=r&task_id=held")[1]["rows"]
     assert [(row["try_number"], row["state"]) for row in rows] == [(1, "failed")]
+
+    links = airflow.request("/api/v2/dags/states/dagRuns/r/taskInstances/held/links?try_number=1")[1]
+    page.goto(links["extra_links"]["GPU profile"])
+    assert page.locator(".facts").inner_text().startswith("try 1")
 
 
 def test_a_fleets_report_is_in_the_roll_ups_tab_in_the_runs_list_and_in_a_download(airflow, open_tab, page, tmp_path):

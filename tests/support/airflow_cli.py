@@ -4,6 +4,7 @@ Importing Airflow and building its task API takes many seconds, a fifth of them 
 """
 
 import gc
+import shlex
 import sys
 import traceback
 
@@ -13,7 +14,7 @@ if __name__ == "__main__":
     from airflow.__main__ import main
 
     for line in sys.argv[1:]:
-        sys.argv, code = ["airflow", *line.split()], 0
+        sys.argv, code = ["airflow", *shlex.split(line)], 0
         try:
             main()
         except SystemExit as end:

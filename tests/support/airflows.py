@@ -93,15 +93,19 @@ class Airflow:
         }
 
     def wait_for_token(self):
-        login = {"username": "admin", "password": PASSWORD}
-        self._token = wait_for(lambda: self.request("/auth/token", login)[1], 240, 0.5)["access_token"]
+        self._token = self.token_of("admin")
+
+    def token_of(self, user):
+        login = {"username": user, "password": PASSWORD}
+        return wait_for(lambda: self.request("/auth/token", login)[1], 240, 0.5)["access_token"]
 
     @contextlib.contextmanager
-    def serving(self, prefix="", also=()):
-        """The API server, and a scheduler with the local executor. The DAGs are parsed once, beforehand."""
+    def serving(self, prefix="", also=(), first=()):
+        """The API server, a local executor's scheduler and `also`, once the DAGs are parsed and `first` has run."""
         self.choose_address(prefix)
-        output = self.run("dags reserialize")
-        assert "airflow dags reserialize: succeeded" in output, output
+        commands = ("dags reserialize", *first)
+        output = self.run(*commands)
+        assert all(f"airflow {line}: succeeded" in output for line in commands), output
         with (self.home / "servers.log").open("w") as log:
             options = {"env": self.environment, "stdout": log, "stderr": log, "start_new_session": True}
             self._servers = [subprocess.Popen([*CLI, line], **options) for line in (*SERVERS, *also)]
@@ -126,11 +130,10 @@ class Airflow:
                     found[process.pid] = " ".join(process.cmdline())
         return found
 
-    def request(self, path, body=None, method=None):
-        """Returns (status, JSON), as the admin once logged in."""
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        )
+    def request(self, path, body=None, method=None, token=None):
+        """Returns (status, JSON), as the admin once logged in, or with another's `token`."""
+        token = token or self._token
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), headers, method=method)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
@@ -146,9 +149,9 @@ class Airflow:
         status, _ = self.request(f"/api/v2/dags/{dag_id}/dagRuns", {"dag_run_id": "r", "logical_date": None})
         assert status == 200
 
-    def log_in(self, page):
+    def log_in(self, page, user="admin"):
         page.goto(self.url + "/")
-        page.locator("input[name=username]").fill("admin")
+        page.locator("input[name=username]").fill(user)
         page.locator("input[name=password]").fill(PASSWORD)
-        page.locator("button[type=submit]").click()
+        page.locator("[type=submit]").click()
         page.get_by_role("link", name="Dags").first.wait_for()
