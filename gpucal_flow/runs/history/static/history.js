@@ -3,7 +3,7 @@
 const { report: HISTORY, periods: PERIODS } = JSON.parse(document.getElementById("gpucal-data").textContent);
 
 function drawHistory() {
-  const step = HISTORY.steps.find((one) => `#${encodeURIComponent(one.id)}` === location.hash);
+  const step = HISTORY.steps.find((one) => hashOf(one.id) === location.hash);
   const root = document.getElementById("gpucal");
   root.replaceChildren();
   fill(root, {}, step ? stepPage(step) : overview());
