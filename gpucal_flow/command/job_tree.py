@@ -15,6 +15,7 @@ from gpucal_flow.workload.job import variables_for
 _PROC = Path("/proc")
 # Marks the job's environment, so that a daemon is found even if its parent had gone before we looked.
 _MARK = "GPUCAL_CALIBRATION"
+_COMMAND_GRACE_S, _OTHERS_GRACE_S = 10.0, 5.0
 
 
 class JobTree:
@@ -44,7 +45,7 @@ class JobTree:
     def stop(self) -> list[int]:
         """Returns the processes that outlived even SIGKILL, as one stuck in the driver can."""
         self._descendants()
-        survivors = end_processes({self._process.pid}, self._alive)
+        survivors = end_processes({self._process.pid}, self._alive, _COMMAND_GRACE_S, _OTHERS_GRACE_S)
         self._guard.release()
         return survivors
 

@@ -64,5 +64,5 @@ def _stop(task: TaskProcesses) -> None:
     deadline_s = time.monotonic() + GRACE_S / 2
     while _is_held(task.root):
         if time.monotonic() > deadline_s:
-            end_processes((), lambda: {*task.parents(), *filter(is_running, [task.root])})
+            end_processes((), lambda: {*task.parents(), *filter(is_running, [task.root])}, 0, GRACE_S / 2)
             return

@@ -14,7 +14,7 @@ from gpucal_flow.watchdog.verdict import STOPPED_EXIT_CODE, WorkStoppedError
 
 STOP_SIGNAL = 58  # a real-time signal that nothing is known to use
 GRACE_S = 10.0
-"""For the work in this process to unwind."""
+"""For the work in this process to unwind, and for a launcher to stop its workers."""
 _FINISH_S = 30.0
 
 
@@ -50,7 +50,7 @@ class Stopper:
                 signal.pthread_kill(threading.main_thread().ident or 0, STOP_SIGNAL)
             deadline_s = time.monotonic() + GRACE_S
             launchers = {pid for pid, parent in parents.items() if parent not in parents}
-            if survivors := end_processes(launchers, lambda: set(self.note_processes())):
+            if survivors := self._end(launchers):
                 warn(f"these processes of the work would not end: {', '.join(map(str, survivors))}")
         finally:
             self._others_ended.set()
@@ -91,7 +91,10 @@ class Stopper:
         if any(not thread.daemon and thread is not main for thread in threading.enumerate()):
             self._exit()
 
+    def _end(self, launchers: set[int]) -> list[int]:
+        return end_processes(launchers, lambda: set(self.note_processes()), GRACE_S, GRACE_S / 2)
+
     def _exit(self) -> None:
         self._spared = set()
-        end_processes((), lambda: set(self.note_processes()))
+        self._end(set())
         os._exit(STOPPED_EXIT_CODE)

@@ -10,8 +10,7 @@ from pathlib import Path
 from gpucal_flow.sources.process_tree import ProcessTree, read_text
 
 PROC = Path("/proc")
-# First the launchers alone, which may want to stop their workers in order. Then whatever is left.
-_LAUNCHER_GRACE_S, _OTHERS_GRACE_S, _DYING_S = 10.0, 5.0, 5.0
+_DYING_S = 5.0
 # In the command lines of processes that serve the work and are no part of it: ours, Metaflow's and multiprocessing's.
 _HELPERS = (
     *("gpucal_flow/processes/keeper.py\0", "\0-S\0guard.py\0", "\0-S\0relay.py\0"),
@@ -36,8 +35,13 @@ class TaskProcesses:
         return {pid: parent for pid, parent in found.items() if pid not in helpers}
 
 
-def end_processes(launchers: Collection[int], alive: Callable[[], set[int]]) -> list[int]:
-    """SIGTERM, and then SIGKILL. Returns those that outlived even that, as one stuck in the driver can."""
+def end_processes(
+    launchers: Collection[int], alive: Callable[[], set[int]], launcher_grace_s: float, others_grace_s: float
+) -> list[int]:
+    """SIGTERM to the launchers, which may want to stop their workers in order; then to all that is left; then SIGKILL.
+
+    Returns those that outlived even that, as one stuck in the driver can.
+    """
 
     def send(number: int, pids: set[int]) -> set[int]:
         for pid in sorted(pids, key=lambda pid: pid not in launchers):  # or it might replace a worker that dies
@@ -46,9 +50,9 @@ def end_processes(launchers: Collection[int], alive: Callable[[], set[int]]) -> 
         return pids
 
     send(signal.SIGTERM, alive() & set(launchers))
-    _wait(lambda: alive().isdisjoint(launchers), _LAUNCHER_GRACE_S)
+    _wait(lambda: alive().isdisjoint(launchers), launcher_grace_s)
     send(signal.SIGTERM, alive())
-    if not _wait(lambda: not alive(), _OTHERS_GRACE_S):
+    if not _wait(lambda: not alive(), others_grace_s):
         _wait(lambda: not send(getattr(signal, "SIGKILL", signal.SIGTERM), alive()), _DYING_S)
     return sorted(alive())
 
