@@ -9,8 +9,6 @@ from gpucal_flow.model.recording import Device
 WAITING = "collective_wait_pct"
 # Below this, the step would finish about as soon without waiting for a GPU.
 IDLE_PCT = 10.0
-# From here a GPU is fully busy: there are always gaps between kernels.
-FULLY_BUSY_PCT = 90.0
 
 
 def waiting_pct(device: Device) -> float:

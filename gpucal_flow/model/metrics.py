@@ -93,6 +93,8 @@ HARDWARE_SLOWDOWNS = ("hardware_slowdown", "hardware_thermal", "power_brake")
 HARMFUL_SLOWDOWNS = (*HARDWARE_SLOWDOWNS, "software_thermal")
 # A card at rest narrows and slows its PCIe link, so the link is judged as it was from this utilisation up.
 UNDER_LOAD_PCT = 50
+# From here a GPU is fully busy: there are always gaps between kernels.
+FULLY_BUSY_PCT = 90
 
 
 def sensors_fail(gaps: Mapping[str, str]) -> bool:

@@ -15,8 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn, TypeVar
 
-from gpucal_flow.model.busy import FULLY_BUSY_PCT
-from gpucal_flow.model.metrics import HOST_METRICS, HOST_S, SLOW_S
+from gpucal_flow.model.metrics import FULLY_BUSY_PCT, HOST_METRICS, HOST_S, SLOW_S
 from gpucal_flow.model.plain import from_plain
 from gpucal_flow.model.reading import HOST, CallTimes, Message, Reading
 from gpucal_flow.monitor.breadcrumb import Breadcrumb

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpucal_flow.model.busy import FULLY_BUSY_PCT, IDLE_PCT
+from gpucal_flow.model.busy import IDLE_PCT
 from gpucal_flow.model.idle_lines import IdleLine
+from gpucal_flow.model.metrics import FULLY_BUSY_PCT
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.reading import Reading
 from gpucal_flow.model.recording import Device, Recording
@@ -48,6 +49,11 @@ class IdleLedger:
         self._linger_s = _LINGER_S
         self.wants_samples = True
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the GPUs are busy, and every window is settled."""
+        return not (self.wants_samples or self._polls)
+
     def add(self, reading: Reading) -> None:
         """Take in one GPU's reading."""
         uuid, t_s, pct = reading.subject, reading.t_s, reading.values.get("utilization_pct")
@@ -77,8 +83,8 @@ class IdleLedger:
             self.processes.drop_until(poll.end_s)
             for pid in behind if self._is_idle(poll.idle_shares) else ():
                 del processes[pid]
-        if not self._polls:  # no GPU is being read
-            self.processes.drop_until(min(self._open_since_s, now_s) if self._open else now_s - _MAX_DELAY_S)
+        if not self._polls:
+            self.processes.drop_until(now_s - _MAX_DELAY_S)
 
     def lines(self, recording: Recording) -> list[IdleLine]:
         """The worst lines so far, with the windows that are not settled yet."""
@@ -125,9 +131,10 @@ class IdleLedger:
     def _close_window(self) -> None:
         poll, now_s = self._open_poll(), max(self._read_s.values())
         self._open, self._open_since_s = {}, now_s
-        if poll and poll.idle_shares:
+        is_idle = poll and self._is_idle(poll.idle_shares)
+        if poll and poll.idle_shares and (is_idle or self.wants_samples):
             self._polls.append(poll)
-        if poll and self._is_idle(poll.idle_shares):
+        if is_idle:
             if not self.wants_samples and self._idle_at_s is not None:
                 gap_s = now_s - self._idle_at_s
                 self._linger_s = min(1.5 * gap_s, _MAX_LINGER_S) if gap_s < _MAX_LINGER_S else _LINGER_S

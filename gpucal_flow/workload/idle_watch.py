@@ -70,6 +70,8 @@ class IdleWatch:
             wanted = self._ledger.wants_samples
             if reading.subject != HOST and not self._has_failed:
                 self._ledger.add(reading)
+            if self.is_resting() and self._ledger.is_at_rest:
+                return
             now_s = time.monotonic() - self._origin_s
             if wanted != self._ledger.wants_samples or now_s > self._tended_s + _TEND_S or now_s < _FIND_GPUS_S:
                 self._tend(now_s)

@@ -10,6 +10,8 @@ from gpucal_flow.workload.stack_sampler import Sample
 
 MAX_PROCESSES, MAX_SAMPLES = 512, 20_000
 _UNKNOWN = Activity("cpu", (), None)
+# Not a collective: the rank that the others wait for may have been in none yet.
+_USES_THE_GPU = set(DRIVES_A_GPU) - {COLLECTIVE}
 
 _Seconds = dict[Activity, float]
 
@@ -47,7 +49,7 @@ class SampledProcesses:
             process.until_s = sample.end_s
             for activity in sample.activities:
                 process.runs_user_code |= bool(activity.line)
-                process.drives_a_gpu |= bool(activity.line) and activity.kind in DRIVES_A_GPU
+                process.drives_a_gpu |= bool(activity.line) and activity.kind in _USES_THE_GPU
 
     def drop_until(self, t_s: float) -> None:
         for process in self.by_pid.values():
@@ -102,7 +104,7 @@ class SampledWindow:
         total: _Seconds = {}
         samples = 0.0
         children = [one for one in self._children.get(pid, ()) if self._is_on(one, gpus)]
-        for child in [one for one in children if self._seen[one].process.drives_a_gpu] or children:
+        for child in [one for one in children if self._is_a_rank(one, pid)] or children:
             seconds, count = self._of(child, gpus)
             process = self._seen[child].process
             # A pool's worker that has nothing to do is no reason for anyone's wait, and nor is a library's helper.
@@ -119,8 +121,7 @@ class SampledWindow:
         theirs, their_samples = self._of_children(pid, gpus, with_waits=False)
         if not theirs:
             return own.seconds, own.samples
-        children = [self._seen[one].process for one in self._children[pid]]
-        has_ranks = any(one.drives_a_gpu or one.gpu != own.process.gpu for one in children)
+        has_ranks = any(self._is_a_rank(one, pid) for one in self._children[pid])
         is_a_launcher = not own.process.runs_user_code or (has_ranks and not own.process.drives_a_gpu)
         seconds: _Seconds = {}
         # A child that has just begun, or has ended, accounts for only a part of the time.
@@ -135,6 +136,11 @@ class SampledWindow:
                 seconds[waiter] = seconds.get(waiter, 0) + waited_s
         only_waits = is_a_launcher or all(waiter.kind in WAITS_FOR_OTHERS for waiter in own.seconds)
         return seconds, their_samples if only_waits else own.samples
+
+    def _is_a_rank(self, pid: int, parent: int | None) -> bool:
+        process = self._seen[pid].process
+        has_its_own_gpu = process.gpu not in (None, parent and self._seen[parent].process.gpu)
+        return process.drives_a_gpu or has_its_own_gpu
 
     def _is_on(self, pid: int, gpus: Sequence[str] | None) -> bool:
         """A launcher is on its ranks' GPUs, whichever it was given itself."""

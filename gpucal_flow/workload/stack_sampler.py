@@ -11,7 +11,7 @@ from gpucal_flow.workload.interpreter import current_frames, restore_switch_inte
 
 PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
 # Deep stacks, many threads or a slow machine make the samples fewer, so that they take no more of a core than this.
-MAX_CPU_SHARE, _CPU_CREDIT_S = 0.0035, 0.03
+MAX_CPU_SHARE, _CPU_CREDIT_S = 0.003, 0.02
 MAX_THREADS = 16
 _REST_S = 1.0
 # A process that has run none of the user's code for this long, such as a launcher, is sampled seldom.
@@ -62,9 +62,10 @@ class StackSampler:
                 self._rest()
                 start_s = seen_s = monotonic()
                 continue
+            cpu_share = MAX_CPU_SHARE * PERIOD_S / period_s  # a longer period is this process's part of the budget
             if start_s - seen_s > _UNINTERESTING_AFTER_S:
                 period_s = MAX_PERIOD_S
-            period_s = min(max(period_s, debt_s / MAX_CPU_SHARE), MAX_PERIOD_S)
+            period_s = min(max(period_s, debt_s / cpu_share), MAX_PERIOD_S)
             # One moment in each period. These fall evenly, and keep step with no loop.
             self._count = (self._count + 1) % 100_000
             activities = self._look_at(start_s + period_s * (self._count**2 * _GOLDEN_RATIO % 1))
@@ -72,7 +73,7 @@ class StackSampler:
             self._add(start_s, end_s, activities)
             seen_s = end_s if any(activity.line for activity in activities) else seen_s
             spent_s, cpu_s = (now_s := thread_time()) - cpu_s, now_s
-            debt_s = max(debt_s + spent_s - MAX_CPU_SHARE * (end_s - start_s), -_CPU_CREDIT_S)
+            debt_s = max(debt_s + spent_s - cpu_share * (end_s - start_s), -_CPU_CREDIT_S)
             start_s = end_s
 
     def _rest(self) -> None:

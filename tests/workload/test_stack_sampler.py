@@ -1,0 +1,229 @@
+"""Reading a stack, a line's text, and the interpreter's settings."""
+
+import json
+import linecache
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from time import sleep as nap
+
+import pytest
+
+from gpucal_flow.workload import frames, interpreter
+from gpucal_flow.workload.activities import MAX_CACHED, StackReader
+from gpucal_flow.workload.source_text import MAX_FILE_BYTES, source_text, without_literals
+from gpucal_flow.workload.stack_sampler import StackSampler
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.parametrize(
+    ("source", "blanked"),
+    [
+        ("get(\"s3://SECRET\", b'SECRET', n=3)  # SECRET", 'get("...", "...", n=3)  '),
+        ('f"{a} SECRET {b!r:>{w}} {{SECRET" + c', '"..." + c'),
+        ('rf"{d["SECRET"]} SECRET" + c', '"..." + c'),
+        ("a = '''SECRET\n'SECRET' # \nSECRET''', b", 'a = "..."\n"..."\n"...", b'),
+        (r"a('\'SECRET\\', r'\'SECRET')", 'a("...", "...")'),
+        ('a("SECRET\\\nSECRET", b)', 'a("..."\n"...", b)'),
+        ('a("SECRET)\nb()', 'a("..."\nb()'),
+        ('a("""SECRET)\nSECRET', 'a("..."\n"..."'),
+        ('a(f"{SECRET)\nSECRET', 'a("..."\n"..."'),
+        ('1 if"SECRET"else 2 # it\'s\nb("SECRET")', '1 if"..."else 2 \nb("...")'),
+    ],
+)
+def test_literals_and_comments_are_blanked(source, blanked):
+    assert without_literals(source) == blanked
+
+
+def test_a_line_is_read_in_its_files_encoding_or_from_a_notebooks_cell(tmp_path, monkeypatch):
+    (tmp_path / "a.py").write_bytes(b'# coding: latin-1\r\nx = """\r\n\xe9 SECRET""" + caf\xe9\r\n')
+    assert source_text(str(tmp_path / "a.py"), 3) == '"..." + café'
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (9, None, ["a()\n", "b('SECRET')\n"], "<cell 1>"))
+    assert source_text("<cell 1>", 2) == 'b("...")'
+
+
+def test_a_source_that_cannot_be_read_costs_only_the_text(tmp_path):
+    files = {"short.py": b"a\n", "bad.py": b"a\nb\n\xff", "t.jinja": b"a\nb\nc", "deep.py": b"\n\n" + b'f"{' * 9999}
+    files |= {"huge.py": b"a\n" * MAX_FILE_BYTES, "codec.py": b"# coding: rot13\nb\nc", "nul\0.py": None}
+    for name, data in files.items():
+        data and (tmp_path / name).write_bytes(data)
+    os.mkfifo(tmp_path / "pipe.py")
+    assert {source_text(str(tmp_path / name), 3) for name in (*files, "pipe.py", "gone.py", ".")} == {None}
+
+
+def test_whose_a_file_is(monkeypatch):
+    monkeypatch.setitem(sys.modules, "metaflow", type("", (), {"__file__": "/metaflow/metaflow/__init__.py"}))
+    users = ["/metaflow/flow.py", "/usr/src/app/bin/train.py", "/opt/airflow/dags/etl.py", "<ipython-input-3>"]
+    others = [json.__file__, pytest.__file__, frames.__file__, "/metaflow/metaflow/task.py", "/env/bin/torchrun"]
+    others += ["<frozen runpy>", "/tmp/torchinductor_me/ab/kernel.py"]
+    assert list(filter(frames.is_user_file, [*users, *others])) == users
+
+
+def activity_in(code, library=""):
+    """Of code whose `seen()` stands for a compiled call, as do the methods of `x`. `library` is a module's source."""
+    reader, found = StackReader(), []
+
+    def seen(*_, **__):
+        found.append(reader.activity(frames.stack_of(sys._getframe(1))))
+
+    names = {"seen": seen, "x": type("X", (), {"__getattr__": lambda *_: seen})()}
+    for name, source in dict(library).items():
+        exec(compile(source, f"/env/site-packages/{name}.py", "exec"), module := {**names, "__name__": name})
+        names |= module
+    exec(compile(code, "/home/me/flow.py", "exec"), names | {"__name__": "__main__"})
+    return found[0]
+
+
+LOADER = {"torch.utils.data.dataloader": "def fetch(work): work()"}
+MODULE = {"torch.nn.modules.module": "def call(work): work()"}
+
+
+@pytest.mark.parametrize(
+    ("code", "library", "kind", "call"),
+    [
+        ("a = [x.item(), 2]", {}, "gpu-wait", "x.item"),
+        ("a = x; len(\n  [a]) and a.cpu(len([1]), k=2)", {}, "read-back", "a.cpu"),
+        ("x.to(*[1], **{})", {}, "copy", "x.to"),
+        ("x.recv(1 if x else 2)", {}, "cpu", None),
+        ("def synchronize(): seen()\nsynchronize()", {}, "gpu-wait", "seen"),
+        ("def item(): seen()\nitem()", {}, "cpu", "seen"),
+        ("encode()", {"sentence_transformers": "def encode(): x.cpu()"}, "read-back", "sentence_transformers.encode"),
+        ("save()", {"torch.serialization": "def save(): x.cpu()"}, "save", "torch.serialization.save"),
+        ("from_pretrained()", {"hub": "def from_pretrained(): x.read()"}, "load-model", "hub.from_pretrained"),
+        (
+            "f()",
+            {"transformers.tokenization_utils": "def f(): seen()"},
+            "tokenize",
+            "transformers.tokenization_utils.f",
+        ),
+        ("f()", {"PIL.Image": "def f(): x.read()"}, "decode", "PIL.Image.f"),
+        ("f()", {"pyarrow.parquet": "def f(): seen()"}, "disk", "pyarrow.parquet.f"),
+        ("f()", {"torch._dynamo.convert_frame": "def f(): seen()"}, "compile", "torch._dynamo.convert_frame.f"),
+        ("fetch(seen)", LOADER, "loader", "torch.utils.data.dataloader.fetch"),
+        ("call(lambda: seen())", MODULE, "launch", "seen"),
+        ("x.stdout_ and x.readline(x.stdout)", {}, "subprocess", "x.readline"),
+    ],
+)
+def test_the_kind_of_wait_and_the_call_beneath(code, library, kind, call):
+    activity = activity_in(code, library)
+    assert (activity.kind, activity.line.file, activity.line.call) == (kind, "flow.py", call)
+
+
+def test_a_dataset_under_a_loader_is_named_with_the_loop_that_waits_for_it():
+    activity = activity_in("def get():\n  call(lambda: [x.item() for _ in [1]])\nfetch(get)", LOADER | MODULE)
+    assert (activity.kind, activity.line.line, activity.line.function) == ("cpu", 2, "<lambda>")
+    assert (activity.waited_at, activity.waited_for) == ("flow.py:3", "loader")
+
+
+def test_the_reader_forgets_rather_than_grows():
+    reader = StackReader()
+    for number in range(MAX_CACHED):
+        exec(f"{number}; reader.activity([(frame := sys._getframe(), frame.f_lasti)])")
+    assert len(reader._functions) + len(reader._instructions) <= MAX_CACHED + 2
+
+
+def look_until(work, condition):
+    """Run `work(stop)` on a thread that stands for the main one, until its activities meet the condition."""
+    stop = threading.Event()
+    thread = threading.Thread(target=work, args=(stop,))
+    thread.start()
+    sampler = StackSampler(None, thread.ident)
+    try:
+        return wait_for(lambda: next(filter(condition, sampler._look()), None), 10, 0.005)
+    finally:
+        stop.set()
+        thread.join()
+
+
+def read_until(stop):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        threading.Thread(target=lambda: stop.wait() and theirs.send(b"x")).start()
+        ours.recv(1)
+
+
+def doze(stop):
+    while not stop.is_set():
+        nap(0.02)
+
+
+def in_a_pool(stop):
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(doze, stop)  # a heartbeat
+        pool.submit(read_until, stop).result()
+
+
+def polling(stop):
+    (thread := threading.Thread(target=read_until, args=(stop,))).start()
+    while thread.is_alive():
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("work", [in_a_pool, polling])
+def test_a_thread_that_waits_for_others_is_looked_past(work):
+    activity = look_until(work, lambda one: one.kind == "download")
+    assert (activity.line.function, activity.line.call, activity.waited_for) == ("read_until", "ours.recv", "workers")
+    assert activity.waited_at.startswith("test_stack_sampler.py:")
+
+
+def test_a_thread_that_sleeps_is_not_excused_by_another_that_works():
+    def work(stop):
+        threading.Thread(target=read_until, args=(stop,)).start()
+        doze(stop)
+
+    activity = look_until(work, lambda one: one.kind == "sleep")
+    assert (activity.line.function, activity.line.call, activity.waited_at) == ("doze", "time.sleep", None)
+
+
+@pytest.fixture
+def switch_interval():
+    before = sys.getswitchinterval()
+    yield
+    sys.setswitchinterval(before)
+
+
+@pytest.mark.usefixtures("switch_interval")
+@pytest.mark.parametrize("mine", [0.005, 0.001, 0.0123, 0.00005, 2])
+def test_the_switch_interval_is_left_as_the_work_set_it_before_or_meanwhile(mine):
+    sys.setswitchinterval(mine)
+    exactly = sys.getswitchinterval()
+    for _ in range(3):
+        interpreter.shorten_switch_interval()
+        assert sys.getswitchinterval() < 0.0002 or mine == 2
+        interpreter.restore_switch_interval()
+        assert sys.getswitchinterval() == exactly
+    sys.setswitchinterval(0.004)
+    interpreter.shorten_switch_interval()
+    sys.setswitchinterval(mine)
+    interpreter.restore_switch_interval()
+    assert sys.getswitchinterval() == exactly
+
+
+@pytest.mark.usefixtures("switch_interval")
+def test_work_that_saves_our_short_interval_and_restores_it_gets_its_own_back():
+    before = sys.getswitchinterval()
+    interpreter.shorten_switch_interval()
+    saved = sys.getswitchinterval()
+    sys.setswitchinterval(0.002)
+    interpreter.shorten_switch_interval()
+    interpreter.restore_switch_interval()
+    sys.setswitchinterval(saved)
+    interpreter.restore_switch_interval()
+    assert sys.getswitchinterval() == before
+
+
+def test_the_collector_is_left_as_it_was_even_if_an_audit_hook_refuses():
+    code = """if True:
+        import gc, sys
+        from gpucal_flow.workload.interpreter import current_frames
+        for switch in (gc.disable, gc.enable):
+            switch(), current_frames(), print(gc.isenabled())
+        sys.addaudithook(lambda event, _: event == "sys._current_frames" and 1 / 0)
+        try: current_frames()
+        except ZeroDivisionError: print(gc.isenabled())
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True", "True"]
