@@ -1,3 +1,6 @@
+import http.server
+import json
+import queue
 import sys
 import threading
 
@@ -8,6 +11,7 @@ from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.sinks import alerts
 from gpucal_flow.sinks.alerts import Alerts
+from tests.support.doc_blocks import ROOT, blocks
 from tests.support.waiting import wait_for
 
 
@@ -53,3 +57,27 @@ def test_the_failure_of_a_block_is_sent_with_its_profile(no_driver):
     with pytest.raises(KeyError), gc.profile(on_finding=lambda finding, profile: sent.update({finding.id: profile})):
         raise KeyError
     assert wait_for(lambda: sent.get("failure-cause")).status == "fail"
+
+
+def test_the_manuals_webhook_gets_a_hang_while_the_work_still_waits(no_driver, monkeypatch):
+    posted = queue.Queue()
+
+    class Webhook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
+            self.send_response(204)
+            self.end_headers()
+            if "hung" in text:
+                posted.put(text)
+
+    (example,) = blocks(["python"], [ROOT / "docs" / "hangs.md"]).values()
+    texts = []
+    with http.server.HTTPServer(("127.0.0.1", 0), Webhook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("ALERT_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("GPUCAL_HANG_AFTER_S", "0.5")
+        # Without the stop, which would end this test's process if it went wrong.
+        exec(example.replace('stop_on="hang", ', ""), {"gc": gc, "train": lambda: texts.append(posted.get(timeout=60))})
+        server.shutdown()
+    assert "test_alerts.py" in texts[0]

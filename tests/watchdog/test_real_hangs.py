@@ -90,7 +90,7 @@ def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_
     """)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "3", "--master-addr", "127.0.0.1"]
     with started(*RUN, "--hang-after", "2", "--", sys.executable, *torchrun, f"--master-port={free_port()}", "work.py"):
-        wait_for(lambda: "culprit_ranks" in (found(stored()) or {}).get("evidence", ()), 200)
+        wait_for(lambda: (found(stored()) or {}).get("evidence", {}).get("line") == stuck, 200)
         kept = stored()
         Path("dumps").mkdir()
         wait_for(lambda: len(list(Path("dumps").glob("trace_*"))) == 2)
