@@ -32,7 +32,7 @@ def list_tries(dag_id: str, run_id: str, session: SessionDep, task_id: str | Non
             rows.append(ListRow(*who, "fail" if one.airflow_state in FAILED_STATES else "unknown", f"{error}."))
         else:
             profiles.append(profile)
-            rows.append(ListRow(*who, *verdict_of(profile), cells_of(profile)))
+            rows.append(ListRow(*who, *verdict_of(profile, one.summary), cells_of(profile)))
     for view in () if task_id else fleet_views(session, dag_id, run_id):
         status: Status = "fail" if view.state in FAILED_STATES else view.status
         rows.append(ListRow(view.task_id, view.map_index, None, view.try_number, view.state, status, view.headline))

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
+from gpucal_flow.model.codec import Document
 from gpucal_flow.model.findings import Status
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.totals import Totals
@@ -70,9 +72,13 @@ def cells_of(profile: Profile) -> dict[str, ListCell]:
     return cells
 
 
-def verdict_of(profile: Profile) -> tuple[Status, str]:
-    report = report_of(profile)
-    return report.status, f"Simulated data. {report.headline}" if report.simulated else report.headline
+def verdict_of(profile: Profile, summary: Document) -> tuple[Status, str]:
+    """The task's own words, which rest on readings that a summary lacks, unless it did not know that it failed."""
+    report = summary.get("report")
+    if not isinstance(report, dict) or (profile.status == "fail" and report.get("status") != "fail"):
+        report = vars(report_of(profile))
+    simulated = "Simulated data. " if recording_of(profile).simulated else ""
+    return cast(Status, str(report.get("status"))), f"{simulated}{report.get('headline')}"
 
 
 def total_tiles(profiles: Sequence[Profile]) -> list[Tile]:
@@ -85,7 +91,7 @@ def total_tiles(profiles: Sequence[Profile]) -> list[Tile]:
         if known := [value for totals in counted if (value := getattr(totals, name)) is not None]:
             share = f"{len(known):,} of " if len(known) < len(worked) else ""
             note = f"{share}{len(worked):,} {'try' if len(worked) == 1 else 'tries'}"
-            is_listed = name == "usd" and any(totals.price_is_estimate for totals in counted)
-            note += ", simulated" if not real else ", at list prices" if is_listed else ""
+            is_estimate = name.endswith("usd") and any(totals.price_is_estimate for totals in counted)
+            note += ", simulated" if not real else ", estimated" if is_estimate else ""
             tiles.append(Tile(label, say(sum(known)), note))
     return tiles

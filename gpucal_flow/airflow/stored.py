@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpucal_flow.model import codec
 from gpucal_flow.model.codec import Document
+from gpucal_flow.model.findings import overall_status
 from gpucal_flow.result import Profile, restored, with_failure_cause, with_totals
 
 # The tab's script names these too.
@@ -79,7 +80,8 @@ def profile_in_state(document: Document, airflow_state: str | None) -> Profile:
     elif state == "running":
         return restored({**document, "state": "interrupted"})
     elif state == "finished" and airflow_state in FAILED_STATES:
-        state = "failed"
+        is_refusal = recording.is_check and overall_status(findings) == "fail"  # no work ran, and the check says why
+        state = state if is_refusal else "failed"
     if state == recording.state != "running":
         return restored(document)
     profile = Profile(replace(recording, state=state), findings)

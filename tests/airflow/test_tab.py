@@ -304,6 +304,7 @@ def test_airflows_state_wins_over_the_profiles(airflow, open_tab):
         assert headline in tab.locator(".answer.fail h2").inner_text()
         (row,) = airflow.request(f"/gpucal/dags/states/tries?run_id=r&task_id={task_id}")[1]["rows"]
         assert (row["state"], row["status"]) == ("failed", "fail")
+        assert (row["headline"] == airflow.xcom(task_id)["report"]["headline"]) == (task_id == "refused")
 
 
 def test_an_outage_is_not_shown_as_live_nor_one_try_as_the_next(airflow, open_tab, page):

@@ -67,6 +67,15 @@ def test_the_roll_up_names_the_sick_worker_and_the_absent_third_while_its_check_
     assert xcom(cluster, "train") == "trained on ['gpu01']"
 
 
+def test_the_runs_list_is_read_from_postgresql(cluster):
+    rows = cluster.request("/gpucal/dags/screen/tries?run_id=r")[1]["rows"]
+    assert [(row["task_id"], row["state"]) for row in rows] == [
+        ("gpu_fleet.check_a", "success"),
+        ("gpu_fleet.check_b", "failed"),
+        ("gpu_fleet.roll_up", "success"),
+    ]
+
+
 @pytest.mark.browser
 def test_the_tab_shows_the_fleets_report(cluster, page):
     page.set_default_timeout(90_000)

@@ -43,7 +43,7 @@ function sortedRows(rows, valueOf) {
 
 function listRow(row, columns) {
   const cell = (text, note) => html("td", {},
-    html("div", {}, text), note && html("div", { class: "muted", title: note }, note));
+    html("div", { title: typeof text === "string" ? text : null }, text), note && html("div", { class: "muted", title: note }, note));
   return html("tr", {},
     cell(linkToTry(row), row.headline),
     cell(sign(row.status)),
