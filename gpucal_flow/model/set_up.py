@@ -8,7 +8,10 @@ class SetUp:
     """None means that a reader could not tell, and no advice is drawn from it."""
 
     trainer: str | None = None
-    """"transformers" or "lightning", whose arguments have names of their own; None for a plain loop."""
+    """"transformers" or "lightning", whose arguments have names of their own; None for a plain loop.
+
+    An inference may also have "pipeline" or "sentence-transformers".
+    """
     device: str | None = None
     """Such as "cuda" or "cpu"."""
 

@@ -85,6 +85,11 @@ class Steps:
     allocation_retries: int | None = None
     inference: Inference | None = None
 
+    @property
+    def min_count(self) -> int:
+        """How many steps it takes to judge by their times."""
+        return MIN_BATCHES if self.kind == "inference" else MIN_STEPS
+
 
 @dataclass(frozen=True)
 class Stalls:

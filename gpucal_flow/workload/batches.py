@@ -22,18 +22,23 @@ def shape_of(batch: Any, tensor: type, depth: int = 2) -> Sequence[int]:
     return shape_of(parts[0], tensor, depth - 1) if is_nested else ()
 
 
+def tensors_in(output: Any, tensor: type) -> list[Any]:
+    """Itself, or those among its first parts."""
+    return [part for part in (output, *_parts(output)) if issubclass(type(part), tensor)]
+
+
 def tokens_in(batch: Any, tensor: type) -> int:
-    ids = dict.get(_members(batch), "input_ids")
+    ids = dict.get(members_of(batch), "input_ids")
     return int(ids.numel()) if ids is not None and issubclass(type(ids), tensor) else 0
 
 
 def _parts(batch: Any) -> list[Any]:
     """By the methods of the built-in type, which a subclass may have replaced."""
     sequence = next((kind for kind in (list, tuple) if issubclass(type(batch), kind)), None)
-    return [*islice(sequence.__iter__(batch) if sequence else dict.values(_members(batch)), MAX_PARTS)]
+    return [*islice(sequence.__iter__(batch) if sequence else dict.values(members_of(batch)), MAX_PARTS)]
 
 
-def _members(batch: Any) -> dict[Any, Any]:
+def members_of(batch: Any) -> dict[Any, Any]:
     """A tokenizer's BatchEncoding is a UserDict."""
     members = vars(batch).get("data") if UserDict in type(batch).__mro__ else batch
     return members if issubclass(type(members), dict) else {}

@@ -18,6 +18,13 @@ FIRST_STEPS, MAX_WEIGHT = 16, 16
 READ_EVERY_EVENTS, READ_EVERY_S = 64, 0.25
 
 
+def never_free(objects: list[Any]) -> None:
+    """Not even at exit."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
 class CudaClock:
     """For one device, on which the work has started CUDA already."""
 
@@ -64,6 +71,15 @@ class CudaClock:
         self.weight = weight if self._chance() * weight < 1 else 0.0
         return stamp
 
+    def follow_this_thread(self) -> None:
+        """In an inference, on whichever thread and stream a model is called."""
+        self._thread, self.stepped_s, self._stream = get_ident(), self._clock(), self._cuda.current_stream(self._device)
+
+    def give_up_unread(self) -> None:
+        """Gives the host's time to each stamp that has not been read."""
+        for _, recorded_s, stamp in self._unread:
+            stamp.t_s = recorded_s
+
     def read(self) -> None:
         """Give its time to each stamp that the GPU has reached."""
         unread = self._unread
@@ -76,10 +92,7 @@ class CudaClock:
     def close(self) -> None:
         """Freeing a CUDA event aborts a forked process, such as a loader's worker. So none may be left as garbage."""
         if os.getpid() != self._pid:
-            import ctypes
-
-            events = [*self._unread, self._last_read, *self._spare]
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(events))  # never freed, even at exit
+            never_free([*self._unread, self._last_read, *self._spare])
         self._unread.clear()
         self._spare.clear()
         self._last_read = None

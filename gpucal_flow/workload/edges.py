@@ -29,5 +29,9 @@ RESTART = "restart"
 """Forgets the step under way."""
 REGION = "region"
 """A region that the user marked has closed. Its detail is how long it took."""
+CALLED, PREFILLED, RETURNED = "called", "prefilled", "returned"
+"""A model's call in an inference: its start, the end of `generate`'s prefill, and its end."""
+EVALUATED = "evaluated"
+"""Ends a call in an evaluation that has no loader. Its detail is when that began, or None if it was told of already."""
 
 NEW_PASS, NEW_PASS_WITHOUT_GRAD, EXHAUSTED = -1, -2, -3

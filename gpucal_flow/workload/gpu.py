@@ -37,6 +37,26 @@ class TrainingGpu:
             if self._allocator.read(device) is not None:  # on a GPU that is not in use, an event would start CUDA
                 self._follow(device)
 
+    def follow_call(self, device: Any) -> bool:
+        """For a model's call in an inference. Returns whether its work is timed where it is done."""
+        if device.type == "cuda" and self._device is None:
+            self._follow(device)
+        if self._clock:
+            self._clock.follow_this_thread()
+        return bool(device.type == "cpu" or device == self._device)
+
+    def batch_ended(self, count: int) -> None:
+        if self._clock and not self._tracker.is_by_hand:
+            self._allocator.step_ended(self._device, count)
+
+    def restart(self) -> None:
+        """When a training begins: the models that were called before it may be on another GPU than the optimizer."""
+        if self._clock and not self._tracker.is_by_hand:
+            self._clock.give_up_unread()
+            self.close()
+            self._clock = self._device = self._uuid = None
+            self._allocator.restart()
+
     def step_ended(self) -> None:
         if self._clock:
             self._allocator.step_ended(self._device, self._tracker.count)

@@ -20,18 +20,20 @@ from gpucal_flow.workload.batches import shape_of
 from gpucal_flow.workload.edges import ENTER, EXHAUSTED, LAST_LEAVE, LEAVE, NEW_PASS, NEW_PASS_WITHOUT_GRAD
 from gpucal_flow.workload.gpu import TrainingGpu
 from gpucal_flow.workload.observer import Observer
+from gpucal_flow.workload.patching import Function, patch
 from gpucal_flow.workload.shapes import ShapeLog
 from gpucal_flow.workload.stepping import IN_BACKWARD, Stepping
 from gpucal_flow.workload.tracker import MAX_QUEUED, Tracker
 
-_Function = Callable[..., Any]
 _hidden = functools.partial(internals.hidden_from_compiler, recursive=True)
 
 
 class TorchHooks:
     def __init__(self, torch: Any, tracker: Tracker, start_reporting: Callable[[], None]) -> None:
-        """`start_reporting` is called when there is first something to report: a step, or a gap."""
-        self.gap: str | None = None
+        """`start_reporting` is called when there is first something to report: a model's call, a step, or a gap."""
+        from gpucal_flow.workload.calls.watch import CallWatch  # a task without torch need not import it
+
+        self._gap: str | None = None
         self.observer = Observer(torch)
         self._torch = torch
         self._tracker = tracker
@@ -43,18 +45,24 @@ class TorchHooks:
         self._rank: int | None = None
         self._stepping = Stepping()
         self._shapes = ShapeLog()
+        self._calls = CallWatch(torch, tracker, self._gpu, self.observer, self._shapes, start_reporting)
         self._optimizer_depth = 0
         self._stepped_in_backward: Any = None
         self._unpatched_savers = list(internals.SAVERS)
         self._modules_loaded = 0
 
     @property
+    def gap(self) -> str | None:
+        """Why phases are missing."""
+        return self._gap or self._calls.gap
+
+    @property
     def set_up(self) -> SetUp:
-        return self.observer.set_up
+        return self._calls.set_up() or self.observer.set_up
 
     def install(self) -> None:
         """Call again once the compiler has loaded: on an old torch, we can hide from it only then."""
-        if self.gap:
+        if self._gap:
             return
         self._undo.close()
         self._is_on = True
@@ -63,17 +71,21 @@ class TorchHooks:
         except internals.FAULTS as error:
             self._disable(error)
             self._undo.close()
+        else:
+            self._calls.start()
 
     def remove(self) -> None:
         with contextlib.suppress(*internals.FAULTS):
             self.observer.end()
         self._is_on = False
         self._undo.close()
+        self._calls.stop()
         self._gpu.close()
 
     def read_gpu(self) -> None:
         with contextlib.suppress(*internals.FAULTS):
             self._gpu.read()
+            self._calls.read_gpu()
 
     def step_marked(self) -> None:
         """After `gc.step()`."""
@@ -83,6 +95,7 @@ class TorchHooks:
 
     def describe(self, rank: Rank) -> Rank:
         flops = self.observer.flops_per_sample() * self._tracker.samples_a_step()
+        rank = self._calls.describe(rank)
         rank = replace(rank, rank=self._rank, flops_per_step=flops or None, batch_shapes=self._shapes.describe())
         rank = self._gpu.describe(rank)
         return replace(rank, phases_s={}) if self.gap else rank
@@ -92,38 +105,25 @@ class TorchHooks:
         self._backward_pass_id = internals.backward_pass_id(torch)
         self._unpatched_savers, self._modules_loaded = list(internals.SAVERS), 0
         loader = torch.utils.data.DataLoader
-        self._patch(loader, "__init__", self._wrap_loader_init)
-        self._patch(loader, "__iter__", functools.partial(self._wrap_fetch, starts_a_pass=True))
-        self._patch(internals.loader_iterator_class(), "__next__", self._wrap_fetch)
-        self._patch(torch.autograd, "backward", self._wrap_backward)
+        patch(self._undo, loader, "__init__", self._wrap_loader_init)
+        patch(self._undo, loader, "__iter__", functools.partial(self._wrap_fetch, starts_a_pass=True))
+        patch(self._undo, internals.loader_iterator_class(), "__next__", self._wrap_fetch)
+        patch(self._undo, torch.autograd, "backward", self._wrap_backward)
         for register, hook in (
             (optimizers.register_optimizer_step_pre_hook, self._optimizer_began),
             (optimizers.register_optimizer_step_post_hook, self._optimizer_ended),
         ):
             self._undo.callback(register(_hidden(hook)).remove)
 
-    def _patch(self, owner: Any, name: str, wrap: Callable[[_Function], _Function]) -> None:
-        original = getattr(owner, name)
-        # Not recursive: whether the compiler sees what torch calls from here is none of our business.
-        patched = internals.hidden_from_compiler(functools.wraps(original)(wrap(original)), recursive=False)
-        setattr(owner, name, patched)
-
-        @self._undo.callback
-        def unpatch() -> None:
-            if getattr(owner, name) is patched:  # under someone else's wrapper, ours stays and passes calls through
-                setattr(owner, name, original)
-
     def _patch_savers(self) -> None:
         """Those of the libraries that the work has loaded by now."""
         self._modules_loaded = len(sys.modules)
         for saver in self._unpatched_savers[:]:
-            module, kind, name = saver
-            owner = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
-            if owner and name in vars(owner):
+            if owner := internals.owner_of(*saver):
                 self._unpatched_savers.remove(saver)
-                self._patch(owner, name, self._wrap_save)
+                patch(self._undo, owner, saver[2], self._wrap_save)
 
-    def _wrap_loader_init(self, original: _Function) -> _Function:
+    def _wrap_loader_init(self, original: Function) -> Function:
         guarded = _hidden(self._guarded)
 
         def wrapper(loader: Any, /, *arguments: Any, **options: Any) -> None:
@@ -132,7 +132,7 @@ class TorchHooks:
 
         return wrapper
 
-    def _wrap_fetch(self, original: _Function, starts_a_pass: bool = False) -> _Function:
+    def _wrap_fetch(self, original: Function, starts_a_pass: bool = False) -> Function:
         tracker, edges, clock, guarded = self._tracker, self._tracker.edges, self._tracker.clock, _hidden(self._guarded)
         is_grad_enabled, count_samples = self._torch.is_grad_enabled, _hidden(self._samples_in)
 
@@ -158,12 +158,14 @@ class TorchHooks:
 
         return wrapper
 
-    def _wrap_backward(self, original: _Function) -> _Function:
+    def _wrap_backward(self, original: Function) -> Function:
         tracker, edges, clock, guarded = self._tracker, self._tracker.edges, self._tracker.clock, _hidden(self._guarded)
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
             if not self._is_on:
                 return original(*arguments, **options)
+            if self._calls.seeks_models:
+                guarded(self._calls.learning_began)
             if self.observer.is_watching and arguments:
                 guarded(self.observer.backward_began, arguments[0])
             gpu = tracker.gpu if tracker.gpu and tracker.gpu.weight else None
@@ -178,7 +180,7 @@ class TorchHooks:
 
         return wrapper
 
-    def _wrap_save(self, original: _Function) -> _Function:
+    def _wrap_save(self, original: Function) -> Function:
         tracker, guarded = self._tracker, _hidden(self._guarded)
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
@@ -190,7 +192,7 @@ class TorchHooks:
 
         return wrapper
 
-    def _guarded(self, function: _Function, *arguments: Any) -> Any:
+    def _guarded(self, function: Function, *arguments: Any) -> Any:
         try:
             return function(*arguments) if self._is_on else None
         except internals.FAULTS as error:
@@ -198,7 +200,8 @@ class TorchHooks:
 
     def _disable(self, error: Exception) -> None:
         self._is_on, self._tracker.gpu = False, None
-        self.gap = f"this torch could not be followed ({describe(error)})"
+        self._calls.stop()
+        self._gap = f"this torch could not be followed ({describe(error)})"
         self._start_reporting()
 
     def _samples_in(self, batch: Any, iterator: Any) -> int:
@@ -207,6 +210,7 @@ class TorchHooks:
             if shape := shape_of(batch, self._torch.Tensor):
                 self._shapes.add(shape)
             samples = (int(shape[0]) if shape else 0) or internals.loader_batch_size(iterator)
+            self._calls.batch_fetched(iterator, samples)
             if observer.is_watching:
                 observer.batch_fetched(iterator, batch, samples)
             if observer.flops_per_token:
@@ -228,6 +232,8 @@ class TorchHooks:
 
     def _optimizer_began(self, optimizer: Any, arguments: Any, options: Any) -> None:
         tracker = self._tracker
+        if self._calls.seeks_models:
+            self._guarded(self._calls.learning_began)
         if self._backward_pass_id() >= 0:
             self._stepped_in_backward = optimizer
             return

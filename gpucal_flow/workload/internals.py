@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 # What a moved name looks like. Not Exception: a timeout's signal handler may raise while one of our hooks runs.
@@ -34,6 +34,85 @@ SAVERS = (
     ("pytorch_lightning.trainer.trainer", "Trainer", "save_checkpoint"),
     ("deepspeed.runtime.engine", "DeepSpeedEngine", "save_checkpoint"),
 )
+# What computes gradients, for `torch.autograd.grad` too.
+DIFFERENTIATE = ("torch.autograd", None, "_make_grads")
+# What compiled code calls before its guards are checked or anything is traced. Uncompiled code passes it None.
+COMPILED_ENTRY = ("torch._dynamo.eval_frame", None, "_callback_from_stance")
+GENERATE = ("transformers.generation.utils", "GenerationMixin", "generate")
+# A module's call runs the first of these, which `Module.compile()` sets, and if that is None the second.
+CALL_SLOT, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
+
+
+def owner_of(module: str, kind: str | None, name: str) -> Any:
+    """The module or class that has that function, or None if it has moved or is not loaded."""
+    owner = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
+    return owner if owner and name in vars(owner) else None
+
+
+def call_slot_reader(torch: Any) -> CodeType | None:
+    """The code that reads CALL_SLOT for a module's call. None if this torch has none."""
+    code: CodeType | None = getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None)
+    return code if code and CALL_SLOT in code.co_names and PLAIN_CALL in code.co_names else None
+
+
+def arguments_of_call(frame: FrameType) -> list[Any]:
+    """From a frame of that code."""
+    variables = frame.f_locals
+    return [*variables["args"], *variables["kwargs"].values()]
+
+
+def is_traced_by_compiler(torch: Any) -> Callable[[], bool]:
+    """Returns a function that gives False when it is run, and that the compiler reads as True."""
+    return getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling  # type: ignore[no-any-return]
+
+
+def is_being_traced(torch: Any) -> bool:
+    """Whether modules are being called by fx, export, the compiler, torch.jit.trace or torch.func, to trace them."""
+    by_fx = sys.modules.get("torch.fx._symbolic_trace")
+    return bool(
+        getattr(by_fx, "_is_fx_tracing_flag", False)
+        or getattr(torch.compiler, "_is_compiling_flag", False)
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def autocast_dtype(torch: Any) -> Any:
+    """That of the autocast which is on, or None."""
+    if not hasattr(torch, "get_autocast_dtype"):  # before 2.4
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    return next((torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None)
+
+
+def may_be_a_model(module: Any) -> bool:
+    """Not a leaf without weights, nor one of the copies that DataParallel calls on threads of its own."""
+    members = module.__dict__  # a traced module has neither table there
+    return bool(members.get("_modules", True) or members.get("_parameters")) and "_is_replica" not in members
+
+
+def weights_in(torch: Any, module: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Each weight that holds numbers, or will, with its layer and its name there."""
+    for _, layer in torch.nn.Module.named_modules(module):
+        for name, weight in layer._parameters.items():
+            if weight is not None and not weight.is_meta and type(weight).__name__ != "FakeTensor":
+                yield layer, name, weight
+
+
+def weight_of(layer: Any, name: str) -> Any:
+    weights = layer._parameters
+    return weights[name] if name in weights else None  # noqa: SIM401  # a scripted module's has no `get`
+
+
+def version_of(weight: Any) -> int | None:
+    """It rises when the weight is written to. None if it was made in inference mode, or is yet to be made."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        return int(weight._version)
+    return None
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given, if it made this one."""
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
 
 
 def loader_iterator_class() -> Any:
@@ -106,18 +185,29 @@ def hidden_from_compiler(function: Callable[..., Any], *, recursive: bool) -> Ca
 
     That is the fallback, once the compiler is there: using it any sooner would import it, which takes seconds.
     """
-    torch = sys.modules["torch"]
     with contextlib.suppress(*FAULTS):
-        frames = torch._C._dynamo.eval_frame
-        skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(
-            function.__code__, frames._FrameExecStrategy(skip, skip if recursive else as_usual)
-        )
+        _skip_frames(function, recursive)
         vars(function)["_torchdynamo_disable"] = True
         return function
     if COMPILER in sys.modules:
-        function = torch.compiler.disable(function, recursive=recursive)
+        function = sys.modules["torch"].compiler.disable(function, recursive=recursive)
     return function
+
+
+def never_compiled(function: Callable[..., Any], *, recursive: bool) -> Callable[..., Any]:
+    """The compiler will not start on this function, but may trace through it, which so breaks no graph."""
+    try:
+        _skip_frames(function, recursive)
+    except FAULTS:
+        with contextlib.suppress(*FAULTS):
+            sys.modules["torch"]._C._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def _skip_frames(function: Callable[..., Any], recursive: bool) -> None:
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if recursive else as_usual))
 
 
 def has_compiled() -> bool:

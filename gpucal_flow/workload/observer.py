@@ -1,6 +1,6 @@
 """Reads the SetUp from the running job: the model at its first step, the batches and the graph in its second.
 
-It only looks. A hook on the forward pass would show in whatever is traced, exported or compiled meanwhile.
+It only looks. One of torch's forward hooks would show in whatever is traced, exported or compiled meanwhile.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ from typing import Any
 from gpucal_flow.model.set_up import SetUp
 from gpucal_flow.workload import batches, internals, stack
 
-_PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
 # By the name of a module's class, or of one of its bases.
 _PARALLEL = {
     "DeepSpeedEngine": "deepspeed",
@@ -41,34 +41,44 @@ class Observer:
         if len(self._loader_places) < MAX_LOADERS and (place := stack.line_that_called_torch()):
             self._loader_places.setdefault(id(loader.dataset), place)
 
-    def begin(self, optimizer: Any, device: Any) -> None:
+    def loader_settings(self, iterator: Any) -> dict[str, Any]:
+        """The SetUp fields of that iterator's DataLoader, with their `places`."""
+        dataset, settings = internals.loader_settings(iterator)
+        place = self._loader_places.get(id(dataset))
+        return settings | {"places": dict.fromkeys(settings, place) if place else {}}
+
+    def process_settings(self, device: Any) -> SetUp:
         torch, distributed = self._torch, self._torch.distributed
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         is_distributed = distributed.is_available() and distributed.is_initialized()
-        place = stack.users_line()
-        self.set_up = SetUp(
-            trainer=stack.trainer(),
+        return SetUp(
             device=device.type,
             tf32=internals.tf32_is_on(torch),
             cudnn_benchmark=bool(torch.backends.cudnn.benchmark),
-            compiled=internals.has_compiled(),
             backend=str(distributed.get_backend()) if is_distributed else None,
             world_size=distributed.get_world_size() if is_distributed else 1,
+        )
+
+    def begin(self, optimizer: Any, device: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        place = stack.users_line()
+        self.set_up = replace(
+            self.process_settings(device),
+            trainer=stack.trainer(),
+            compiled=internals.has_compiled(),
             optimizer=type(optimizer).__name__,
             places={"optimizer": place} if place else {},
         )
         self._weights, self._nodes, self.flops_per_token = _precision_of_largest(weights), 0, 0
         self._computes_in, self._recomputes = set(), set()
-        if modules := _modules_of(torch, weights):
+        if modules := _modules_of(self._torch, weights):
             self._describe_model(modules)
         self._thread, self.is_watching = get_ident(), True
 
     def batch_fetched(self, iterator: Any, batch: Any, samples: int) -> None:
         if get_ident() != self._thread or not self._torch.is_grad_enabled():  # a prefetcher's, or an evaluation's
             return
-        dataset, settings = internals.loader_settings(iterator)
-        place = self._loader_places.get(id(dataset))
-        places = self.set_up.places | (dict.fromkeys(settings, place) if place else {})
+        settings = self.loader_settings(iterator)
+        places = self.set_up.places | settings.pop("places")
         self.set_up = replace(self.set_up, batch_size=samples or None, places=places, **settings)
 
     def count_tokens(self, batch: Any, samples: int) -> None:
@@ -88,7 +98,7 @@ class Observer:
                 continue
             seen.add(node)
             self._nodes += 1
-            self._computes_in.update(map(_PRECISIONS.get, internals.gradient_dtypes(node) or ()))
+            self._computes_in.update(map(PRECISIONS.get, internals.gradient_dtypes(node) or ()))
             self._recomputes.add(internals.is_recomputed(node))
             nodes += [following for following, _ in node.next_functions]
 
@@ -159,7 +169,7 @@ def _member_names(module: Any) -> list[str]:
 
 
 def _precision_of_largest(weights: list[Any]) -> str | None:
-    return _PRECISIONS.get(str(max(weights, key=lambda weight: weight.numel()).dtype))
+    return PRECISIONS.get(str(max(weights, key=lambda weight: weight.numel()).dtype))
 
 
 def _distinct(objects: Any) -> list[Any]:

@@ -11,7 +11,7 @@ lasts for as long as the GPU had nothing queued.
 from collections import defaultdict, deque
 
 from gpucal_flow.model.training import CHECKPOINT, EVALUATION, Region
-from gpucal_flow.workload.edges import ENTER, EXHAUSTED, LAST_LEAVE, LEAVE, RESTART, STEP, Edge
+from gpucal_flow.workload.edges import ENTER, EVALUATED, EXHAUSTED, LAST_LEAVE, LEAVE, REGION, RESTART, STEP, Edge
 from gpucal_flow.workload.evaluation import Pass
 from gpucal_flow.workload.regions import RegionLog
 from gpucal_flow.workload.step_log import UNPLACED, WARM_UP_STEPS, StepLog
@@ -110,11 +110,22 @@ class Timeline:
         return pauses.regions(max(now_s, self.edge_s), 0, origin_s)
 
     def _marked(self, edge: Edge) -> None:
-        what, name, t_s, thread, took_s, _ = edge
+        what, name, t_s, thread, detail, stamp = edge
         if what == RESTART:
             self._begin_step(thread)
-        elif self._longest_region[0] < took_s <= t_s - self.began_s + self.log.usual_s:
-            self._longest_region = (took_s, name)
+        elif what == REGION and self._longest_region[0] < detail <= t_s - self.began_s + self.log.usual_s:
+            self._longest_region = (detail, name)
+        elif what == EVALUATED and thread == self.thread and self._spans[-1][1] == "other":
+            self._evaluated(detail, max(t_s, self.edge_s, (stamp and stamp.t_s) or 0))
+
+    def _evaluated(self, began_s: float | None, end_s: float) -> None:
+        if self._pass and self._pass.began_as and self._pass.exhausted_s is None:  # its loader will give it away
+            return
+        start_s = max(began_s or 0, self.edge_s)
+        self._pauses.add(EVALUATION, start_s, end_s, is_new=began_s is not None)
+        self._phases_s["other"] += start_s - self.edge_s
+        self._phases_s[EVALUATION] += end_s - start_s
+        self.edge_s = end_s
 
     def _entered(self, name: str, source: int | None, ended: str) -> None:
         if self._pass:

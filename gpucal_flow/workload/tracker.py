@@ -8,12 +8,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from threading import RLock, get_ident
+from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.model.training import CHECKPOINT, Rank, Region
 from gpucal_flow.workload.cuda import CudaClock
 from gpucal_flow.workload.edges import ENTER, LEAVE, REGION, RESTART, STEP, Edge, Stamp
 from gpucal_flow.workload.regions import RegionLog
 from gpucal_flow.workload.timeline import Timeline
+
+if TYPE_CHECKING:
+    from gpucal_flow.workload.calls.timeline import BatchTimeline
 
 MAX_QUEUED = 384  # 64 plain steps
 
@@ -29,6 +33,8 @@ class Tracker:
         """Stamps the edges, once the work is known to run on a GPU."""
         self.edges: deque[Edge] = deque(maxlen=32 * MAX_QUEUED)
         """Whoever adds to it keeps `count`, and must `catch_up` if over MAX_QUEUED wait."""
+        self.batches: BatchTimeline | None = None
+        """Gets the edges first, from the first call of a model until anything learns."""
         self.origin_s = origin_s
         self._lock = RLock()  # a signal handler may mark a region while we hold it
         self._is_replaying = False
@@ -39,7 +45,8 @@ class Tracker:
     @property
     def version(self) -> object:
         """Changes whenever a snapshot would have something new."""
-        return self.count, self._region_edges, len(self.edges), self._timeline.edge_s
+        edges_s = self._timeline.edge_s, self.batches and self.batches.began_s
+        return self.count, self._region_edges, len(self.edges), edges_s
 
     def enter(self, phase: str) -> None:
         gpu = self.gpu
@@ -48,6 +55,9 @@ class Tracker:
     def leave(self, phase: str, samples: int | None = None) -> None:
         gpu = self.gpu
         self._add(LEAVE, phase, samples, gpu.stamp() if gpu and gpu.weight else None)
+
+    def add_stamped(self, what: str, detail: Any = None) -> None:
+        self._add(what, "", detail, self.gpu.stamp() if self.gpu else None)
 
     def end_step(self, samples: float | None = None) -> None:
         self.count += 1
@@ -66,7 +76,7 @@ class Tracker:
             if not self._is_replaying:
                 try:
                     self._is_replaying = True
-                    self._timeline.replay(self.edges)
+                    self._timeline.replay(batches.replay(self.edges) if (batches := self.batches) else self.edges)
                 finally:
                     self._is_replaying = False
         return self._timeline
@@ -95,16 +105,19 @@ class Tracker:
         return mean_batch * round(timeline.batches / (timeline.log.count or 1))
 
     def rank(self) -> Rank:
+        return self.rank_of(self._timeline, self.count)
+
+    def rank_of(self, timeline: "Timeline | BatchTimeline", count: int) -> Rank:
         with self._lock:
-            timeline = self.catch_up()
+            self.catch_up()
             if timeline.first_s is None:
                 return Rank()
             log = timeline.log
             first_s, last_s = (round(t_s - self.origin_s, 3) for t_s in (timeline.first_s, timeline.began_s))
             if not log.total_s:
-                return Rank(count=self.count, first_s=first_s, last_s=last_s)
+                return Rank(count=count, first_s=first_s, last_s=last_s)
             return Rank(
-                count=self.count,
+                count=count,
                 first_s=first_s,
                 last_s=last_s,
                 mean_s=round(log.total_s / log.count, 6),
@@ -116,7 +129,7 @@ class Tracker:
                 stalls=log.stalls(),
             )
 
-    def _add(self, what: str, name: str = "", detail: float | None = None, stamp: Stamp | None = None) -> None:
+    def _add(self, what: str, name: str = "", detail: Any = None, stamp: Stamp | None = None) -> None:
         self.edges.append((what, name, self.clock(), get_ident(), detail, stamp))
         if len(self.edges) > MAX_QUEUED:
             self.catch_up()

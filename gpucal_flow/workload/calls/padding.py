@@ -1,0 +1,37 @@
+"""The share of the input tokens that are padding, from a sample of the attention masks."""
+
+import functools
+from typing import Any
+
+from gpucal_flow.workload.calls.readback import Readback
+
+# The first masks are all read. Then one in so long, which stands for those since the last.
+FIRST_MASKS, READ_EVERY_S = 16, 0.02
+
+
+class PaddingLog:
+    def __init__(self, readback: Readback) -> None:
+        self._readback = readback
+        self._masks = self._unread_tokens = self._tokens = 0
+        self._padding = self._due_s = 0.0
+        self._lengths: set[int] = set()
+
+    def add(self, mask: Any, now_s: float) -> None:
+        if mask.dim() != 2 or mask.is_floating_point() or not (size := mask.numel()):  # a float one may be additive
+            return
+        self._masks, self._unread_tokens = self._masks + 1, self._unread_tokens + size
+        if len(self._lengths) < 2:
+            self._lengths.add(mask.shape[1])
+        if (self._masks <= FIRST_MASKS or now_s >= self._due_s) and self._readback.can_read(mask.device):
+            tokens, self._unread_tokens, self._due_s = self._unread_tokens, 0, now_s + READ_EVERY_S
+            self._readback.ask(mask.count_nonzero(), functools.partial(self._counted, tokens, size))
+
+    def share(self) -> float | None:
+        return self._padding / self._tokens if self._tokens else None
+
+    def only_length(self) -> int | None:
+        lengths = [*self._lengths]
+        return lengths[0] if len(lengths) == 1 else None
+
+    def _counted(self, tokens: int, size: int, real: int) -> None:
+        self._tokens, self._padding = self._tokens + tokens, self._padding + tokens * (1 - real / size)
