@@ -1,4 +1,4 @@
-"""The training loop on the card: its phases, ranks, regions and set-up."""
+"""The training or inference loop on the card: its phases, ranks, regions and set-up."""
 
 from collections.abc import Callable
 from operator import itemgetter
@@ -6,7 +6,7 @@ from operator import itemgetter
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.totals import RegionTotals, Totals
-from gpucal_flow.model.training import PHASES, Rank, Region
+from gpucal_flow.model.training import PHASES, Generation, Inference, Rank, Region
 from gpucal_flow.report.view import Band, Section, Share, table_of
 from gpucal_flow.util import wording
 
@@ -31,14 +31,17 @@ def bands(recording: Recording) -> list[Band]:
 
 
 def tables(recording: Recording, totals: Totals) -> list[Section]:
+    inference = recording.training and recording.training.inference
+    step = "batch" if inference else "step"
     ranks: dict[str, Callable[[Rank], str | None]] = {
         "Rank": lambda rank: "main" if rank.rank is None else str(rank.rank),
         "GPU": lambda rank: recording.label_of(rank.gpu),
-        "Steps": lambda rank: f"{rank.count:,}",
+        "Steps": lambda rank: None if rank.inference else f"{rank.count:,}",
+        "Batches": lambda rank: f"{rank.count:,}" if rank.inference else None,
         "First after": lambda rank: _said(wording.duration, rank.first_s),
-        "Median step": lambda rank: _said(wording.brief, rank.p50_s),
+        f"Median {step}": lambda rank: _said(wording.brief, rank.p50_s),
         "p90": lambda rank: _said(wording.brief, rank.p90_s),
-        "Mean step": lambda rank: _said(wording.brief, rank.mean_s),
+        f"Mean {step}": lambda rank: _said(wording.brief, rank.mean_s),
         **{phase.title(): _phase_cell(phase) for phase in PHASES},
         "Peak allocated": lambda rank: _said(_gib, rank.peak_allocated_mib),
         "Reserved": lambda rank: _said(_gib, rank.peak_reserved_mib),
@@ -47,7 +50,29 @@ def tables(recording: Recording, totals: Totals) -> list[Section]:
     shown = recording.training.ranks[:_MAX_RANK_ROWS] if recording.training else []
     regions = [_region_cells(*pair) for pair in zip(recording.regions, totals.regions, strict=False)]
     columns = {name: itemgetter(name) for cells in regions for name in cells}
-    return [table_of("Ranks", ranks, shown), table_of("Regions", columns, regions)]
+    found = [table_of("Ranks", ranks, shown), table_of("Regions", columns, regions)]
+    return [*_inference_tables(inference), *found] if inference else found
+
+
+def _inference_tables(inference: Inference) -> list[Section]:
+    through: dict[str, Callable[[Inference], str | None]] = {
+        "Items": lambda one: _said("{:,.0f}".format, one.items or None),
+        "Tokens": lambda one: _said("{:,.0f}".format, one.tokens),
+        "Tokens/s": lambda one: _said(wording.rate, one.tokens_per_s),
+        "Padding": lambda one: _said("{:.0%}".format, one.padding_share),
+        "Called at": lambda one: one.place,
+    }
+    generated: dict[str, Callable[[Generation], str | None]] = {
+        "Calls": lambda one: f"{one.calls:,}",
+        "Prefill": lambda one: wording.brief(one.prefill_s),
+        "Decode": lambda one: wording.brief(one.decode_s),
+        "To the first token": lambda one: wording.brief(one.prefill_s / (one.calls or 1)),
+        "Prompt tokens": lambda one: f"{one.prompt_tokens:,}",
+        "New tokens": lambda one: f"{one.new_tokens:,}",
+        "Decoded tokens/s": lambda one: _said(wording.rate, one.decode_tokens_per_s),
+    }
+    generations = [inference.generation] if inference.generation else []
+    return [table_of("Inference", through, [inference]), table_of("Generation", generated, generations)]
 
 
 def _region_cells(region: Region, totals: RegionTotals) -> dict[str, str | None]:
@@ -71,7 +96,7 @@ def set_up_section(recording: Recording) -> Section:
         for name, value in known.items()
         if value is not None
     ]
-    return Section("Training set-up", rows=rows)
+    return Section(f"{recording.training.kind.title() if recording.training else 'Training'} set-up", rows=rows)
 
 
 def _phase_cell(phase: str) -> Callable[[Rank], str | None]:

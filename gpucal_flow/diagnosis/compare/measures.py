@@ -10,7 +10,7 @@ from gpucal_flow.model.busy import useful_pct
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.series import Summary
-from gpucal_flow.model.training import MIN_STEPS, Training
+from gpucal_flow.model.training import MIN_BATCHES, MIN_STEPS, Training
 
 Verdict = Literal["regressed", "improved", "same", "expected", "unknown"]
 
@@ -40,18 +40,23 @@ class Measure:
 def measures(before: Recording, after: Recording) -> list[Measure]:
     throughput = _throughput(before.training, after.training)
     step_time = _step_time(before.training, after.training)
-    utilization = _utilization(before, after)
+    memory, utilization = _memory(before, after), _utilization(before, after)
+    if before.training and after.training and (ratio := _batch_ratio(before.training, after.training)):
+        note = f"the batches are {'larger' if ratio > 1 else 'smaller'}, so only the throughput tells"
+        step_time = replace(step_time, verdict="unknown", note=note)
+        if ratio > 1 and (memory.verdict, throughput.verdict) == ("regressed", "improved"):
+            memory = replace(memory, verdict="expected", note="the batches are larger")
     if step_time.verdict == "regressed" and _takes_more_samples(throughput, before.training, after.training):
         step_time = replace(step_time, verdict="expected", note="each step takes more samples")
     if utilization.verdict == "regressed" and throughput.verdict == "improved":
         utilization = replace(utilization, verdict="expected", note="the work is done faster")
-    return [step_time, throughput, _memory(before, after), utilization]
+    return [step_time, throughput, memory, utilization]
 
 
 def _step_time(before: Training | None, after: Training | None) -> Measure:
     old, new = (training.p50_s if training else None for training in (before, after))
-    if not (before and after and old and new) or min(before.count, after.count) < MIN_STEPS:
-        return Measure("step_time_s", old, new, "unknown", _too_few_steps(before, after))
+    if (why_not := _why_not_compared(before, after)) or not (before and after and old and new):
+        return Measure("step_time_s", old, new, "unknown", why_not)
     if max(old, new) < min(old, new) * (1 + _STEP_TIME_RISE):
         return Measure("step_time_s", old, new, "same")
     if abs(new - old) < _step_noise_s(before, after):
@@ -61,8 +66,8 @@ def _step_time(before: Training | None, after: Training | None) -> Measure:
 
 def _throughput(before: Training | None, after: Training | None) -> Measure:
     old, new = (training.samples_per_s if training else None for training in (before, after))
-    if not (before and after) or min(before.count, after.count) < MIN_STEPS:
-        return Measure("samples_per_s", old, new, "unknown", _too_few_steps(before, after))
+    if (why_not := _why_not_compared(before, after)) or not (before and after):
+        return Measure("samples_per_s", old, new, "unknown", why_not)
     if not (old and new):
         return Measure("samples_per_s", old, new, "unknown", f"{_which(old, new)} has no count of samples")
     if min(old, new) > max(old, new) * (1 - _THROUGHPUT_FALL):
@@ -77,6 +82,11 @@ def _is_surely_slower(slow: Training, fast: Training) -> bool:
     if not (slow.p50_s and slow.mean_s and fast.p50_s and fast.mean_s and _samples_per_step(fast)):
         return False
     work = _samples_per_step(slow) / _samples_per_step(fast)
+    if _batch_ratio(fast, slow):  # their spreads, too, are compared for the same number of items
+        size = max(_samples_per_step(slow), _samples_per_step(fast))
+        slower, faster = (_for_a_batch_of(size, run) for run in (slow, fast))
+        if (slower.p50_s or 0) * (1 - _THROUGHPUT_FALL / 2) - (faster.p50_s or 0) > _step_noise_s(slower, faster):
+            return True
     if fast.p50_s * work < min(slow.p50_s * (1 - _THROUGHPUT_FALL / 2), slow.p50_s - _step_noise_s(slow, fast)):
         return True
     total_s = slow.mean_s * slow.count - max((rank.longest_s or 0 for rank in slow.ranks), default=0)
@@ -84,6 +94,19 @@ def _is_surely_slower(slow: Training, fast: Training) -> bool:
     # A mean is of every step, so here every step counts as a trial.
     noise_s = slow.count * _step_noise_s(slow, fast, max_trials=math.inf)
     return lost_s >= max(_MIN_STALLED_S, _THROUGHPUT_FALL * total_s, noise_s)
+
+
+def _batch_ratio(before: Training, after: Training) -> float | None:
+    """How many times larger an inference's batches have become. None if they have kept their size."""
+    old, new = _samples_per_step(before), _samples_per_step(after)
+    if not (old and new) or not before.kind == after.kind == "inference":
+        return None
+    return new / old if max(old, new) > min(old, new) * (1 + _STEP_TIME_RISE) else None
+
+
+def _for_a_batch_of(items: float, run: Training) -> Training:
+    times = items / _samples_per_step(run)
+    return replace(run, p50_s=(run.p50_s or 0) * times, p90_s=(run.p90_s or 0) * times)
 
 
 def _takes_more_samples(throughput: Measure, before: Training | None, after: Training | None) -> bool:
@@ -102,9 +125,14 @@ def _step_noise_s(*runs: Training, max_trials: float = _MAX_TRIALS) -> float:
     return max(3 * math.hypot(*errors_s), _MIN_STEP_CHANGE_S)
 
 
-def _too_few_steps(before: Training | None, after: Training | None) -> str:
-    old, new = (bool(run and run.p50_s and run.count >= MIN_STEPS) for run in (before, after))
-    return f"{_which(old, new)} has fewer than {MIN_STEPS} timed steps"
+def _why_not_compared(before: Training | None, after: Training | None) -> str:
+    """Empty if their steps can be."""
+    old, new = (bool(run and run.p50_s and run.count >= run.min_count) for run in (before, after))
+    kinds = {run.kind for run in (before, after) if run and run.count}
+    if old and new:
+        return "one run trains and the other only infers" if len(kinds) > 1 else ""
+    enough = f"{MIN_BATCHES} timed batches" if kinds == {"inference"} else f"{MIN_STEPS} timed steps"
+    return f"{_which(old, new)} has fewer than {enough}"
 
 
 def _memory(before: Recording, after: Recording) -> Measure:

@@ -43,6 +43,10 @@ KINDS = {
     "peak_memory_mib": Kind("memory-regression", "Peak memory", None, lambda mib: f"{gib(mib)} GiB"),
     "utilization_pct": Kind("utilization-regression", "Utilisation", "mean", lambda pct: f"{pct:.0f}%"),
 }
+_INFERENCE_KINDS = KINDS | {
+    "step_time_s": replace(KINDS["step_time_s"], label="Batch time"),
+    "samples_per_s": replace(KINDS["samples_per_s"], say=lambda per_s: f"{rate(per_s)} items/s"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Outcome:
     measures: list[Measure]
     changes: list[Change]
     findings: list[Finding]
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """By a measure's key, in the words of the new run."""
+        return _INFERENCE_KINDS if self.after.training and self.after.training.kind == "inference" else KINDS
 
 
 def compared(before: Recording, after: Recording) -> Outcome:
@@ -101,7 +110,7 @@ def shortened(value: str) -> str:
 
 
 def _finding(measure: Measure, outcome: Outcome) -> Finding:
-    kind, old, new = KINDS[measure.key], measure.before, measure.after
+    kind, old, new = outcome.kinds[measure.key], measure.before, measure.after
     status = _STATUSES.get(measure.verdict, "pass")
     evidence: dict[str, float | str | None] = {"before": old, "after": new, "baseline": outcome.before.context.task}
     if old is None or new is None or status == "skipped":

@@ -56,6 +56,12 @@ def timed_training(recording: Recording) -> Training | None:
     return training if training and training.count >= MIN_STEPS and training.mean_s else None
 
 
+def timed_inference(recording: Recording) -> Training | None:
+    training = recording.training
+    is_timed = training and training.kind == "inference" and training.count >= training.min_count and training.mean_s
+    return training if is_timed else None
+
+
 def gpus_kept_waiting(recording: Recording) -> int:
     ranks = recording.training.ranks if recording.training else []
     return max(len(working_devices(recording)), len(peers(ranks)), 1)
@@ -106,6 +112,8 @@ def may_be_a_hang(span: TimeSpan, recording: Recording) -> bool:
 def world_size(recording: Recording) -> int | None:
     """The ranks of the job, on all its nodes."""
     training = recording.training
+    if training and training.kind == "inference":  # its workers need not be ranks
+        return training.set_up.world_size
     return (max(len(peers(training.ranks)), training.set_up.world_size or 0) or None) if training else None
 
 

@@ -1,4 +1,4 @@
-"""Where a training step's time goes."""
+"""Where the time of a training's step, or of an inference's batch, goes."""
 
 import math
 from collections.abc import Iterator
@@ -26,16 +26,18 @@ _WAIT_IN_FORWARD = ("ddp", "fsdp", "deepspeed")
 
 
 def input_bound(recording: Recording) -> Iterator[Finding]:
-    training = evidence.timed_training(recording)
+    training = evidence.timed_training(recording) or evidence.timed_inference(recording)
     if not training or not (share := _share_that_matters(training, "data", _DATA_SHARE)):
         return
     busy = evidence.mean_of(evidence.working_devices(recording), "utilization_pct") or 0
     if training.clock == "host" and training.set_up.device != "cpu" and busy >= _KEPT_BUSY_PCT:
         return
-    title = f"Training waited for data {share:.0%} of the time"
+    if training.inference and training.set_up.loader_workers is None and _gpus_worked_meanwhile(recording, training):
+        return
+    title = f"{training.kind.title()} waited for data {share:.0%} of the time"
     action, cpus = _loader_advice(recording, training, share)
     finding = _phase_finding("input-bound", "data", title, action, recording, training)
-    yield replace(finding, evidence=finding.evidence | {"suggested_cpus": cpus})
+    yield replace(finding, evidence=finding.evidence | {"suggested_cpus": cpus} | _loader_evidence(training))
 
 
 def slow_optimizer(recording: Recording) -> Iterator[Finding]:
@@ -71,7 +73,7 @@ def straggler(recording: Recording) -> Iterator[Finding]:
     """The rank that holds the others up. Ranks in lockstep have one step time, so it is the one that does not wait."""
     training = evidence.timed_training(recording)
     ranks = [r for r in peers(training.ranks) if r.count >= MIN_STEPS and r.mean_s] if training else []
-    if not training or len(ranks) < 2:
+    if not training or len(ranks) < 2 or training.kind == "inference":  # whose ranks do not wait for each other
         return
     # From the phase that can least be a wait for the others, to the one that most often is. A loop that reduces by
     # hand waits between its phases.
@@ -84,6 +86,19 @@ def straggler(recording: Recording) -> Iterator[Finding]:
         if extra_s >= max(_STRAGGLER_SHARE * median(rank.mean_s or 0 for rank in others), _MIN_S):
             yield _straggling(recording, slow, others, phases, extra_s)
             return
+
+
+def _gpus_worked_meanwhile(recording: Recording, training: Training) -> bool:
+    """With no loader, the wait is the whole gap between batches. Other GPU work, such as a search, may fill that."""
+    busy = evidence.mean_of(evidence.working_devices(recording), "utilization_pct")
+    if busy is None or training.set_up.device == "cpu":
+        return False
+    return recording.duration_s * (1 - busy / 100) < training.phases_s["data"] * training.count / 2
+
+
+def _loader_evidence(training: Training) -> dict[str, float | str | None]:
+    set_up = training.set_up
+    return {"loader_workers": set_up.loader_workers, "place": set_up.places.get("loader_workers")}
 
 
 def _workers_for(recording: Recording, training: Training, share: float) -> int | None:
@@ -107,11 +122,12 @@ def _phase_finding(
     name: str, phase: str, title: str, action: str, recording: Recording, training: Training, status: Status = "warn"
 ) -> Finding:
     seconds, step_s = training.phases_s[phase], sum(training.phases_s.values())
+    step, steps = ("batch", "batches") if training.inference else ("step", "steps")
     return Finding(
         name,
         status,
         title,
-        f"That is {brief(seconds)} of a mean step of {brief(step_s)}, over {training.count:,} steps.",
+        f"That is {brief(seconds)} of a mean {step} of {brief(step_s)}, over {training.count:,} {steps}.",
         action,
         "code",
         evidence={"phase_s": seconds, "step_s": round(step_s, 6), "share": round(seconds / step_s, 3)},
@@ -123,6 +139,12 @@ def _phase_finding(
 def _loader_advice(recording: Recording, training: Training, share: float) -> tuple[str, int | None]:
     """The action, and the CPUs that it needs: "Next time" asks for no fewer."""
     set_up = training.set_up
+    if set_up.loader_workers is None and training.inference:
+        place = f" at {training.inference.place}" if training.inference.place else ""
+        return (
+            f"The time goes between the model's calls{place}, to making inputs or handling results. "
+            "Do that in the background, as a DataLoader's workers do."
+        ), None
     if set_up.loader_workers is None:
         return "Prepare the next batches in the background, while the step runs.", None
     stalls = next(filter(None, (rank.stalls for rank in training.ranks)), None)

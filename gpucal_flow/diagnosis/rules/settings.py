@@ -43,7 +43,7 @@ _LOADER = (
         "loader_workers",
         lambda s: s.loader_workers is not None and s.loader_workers < 2,
         "The DataLoader has too few workers",
-        "With none, each batch is prepared while training waits, and a single one seldom keeps up.",
+        "With none, each batch is prepared while the loop waits, and a single one seldom keeps up.",
         lambda s: f"Set {argument(s, 'loader_workers', SUGGESTED_WORKERS, now=s.loader_workers)}.",
         ("input-bound",),
     ),
@@ -192,13 +192,15 @@ def advice(set_up: SetUp) -> list[Finding]:
 
 def observed_advice(recording: Recording, findings: Sequence[Finding]) -> list[Finding]:
     """The advice on the set-up: a warning where the profile shows that it matters, dropped where it does not."""
-    if (training := evidence.timed_training(recording)) is None:
+    if (training := evidence.timed_training(recording) or evidence.timed_inference(recording)) is None:
         return []
     shown = {finding.id: finding for finding in findings if finding.status in ("warn", "info")}
     if not any(f.id == "memory-near-limit" and (f.status, f.blame) == ("warn", "code") for f in findings):
         shown.pop("memory-near-limit", None)  # no setting frees what a neighbour or a preallocation holds
     capabilities = [float(device.compute_capability or 0) for device in task_devices(recording)]
     irrelevant = {one.id for one in _GPU if one.needs_ampere and min(capabilities, default=0) < _AMPERE}
+    if training.kind == "inference":  # it makes one pass, and has a rule of its own for precision
+        irrelevant |= {*ADVICE} - {"loader-workers", "loader-prefetch"}
     if training.phases_s.get("data", 0) < WELL_FED_SHARE * sum(training.phases_s.values()):
         irrelevant |= {one.id for one in _LOADER}
     if training.count * (training.mean_s or 0) < _WORTH_COMPILING_S:

@@ -63,7 +63,7 @@ def _marked_pauses(recording: Recording, training: Training) -> Iterator[Finding
     figures = " and ".join(f"{counted(one.count, one.name)} took {_tenths(one.total_s)}" for one in marked)
     yield _stalls(
         "warn" if is_a_wait else "info",
-        f"Training paused {how_often}, for {paused_s / loop_s:.0%} of its time, {cause}",
+        f"{training.kind.title()} paused {how_often}, for {paused_s / loop_s:.0%} of its time, {cause}",
         f"{figures}.{' Only the checkpoints are counted here as lost.' if is_a_wait and len(marked) > 1 else ''}",
         regions.action_for(CHECKPOINT if is_a_wait else main.name, recording),
         {"stalls": main.count, **{f"{region.name}_s": region.total_s for region in marked}},
@@ -96,9 +96,10 @@ def _stalled_steps(recording: Recording, training: Training, stalls: Stalls) -> 
     is_a_wait = not is_work and (busy is not None or stalls.phase == "data")
     where = f"the {stalls.phase} phase" if stalls.phase in PHASES else stalls.phase
     where = {"other": "the code between steps", None: "work on the GPU"}.get(stalls.phase, where)
+    steps = "batches" if training.inference else "steps"
     yield _stalls(
         "warn" if is_a_wait else "info",
-        f"Training paused every {stalls.every_steps:,} steps, for {share:.0%} of its time",
+        f"{training.kind.title()} paused every {stalls.every_steps:,} {steps}, for {share:.0%} of its time",
         f"{stalls.count:,} pauses of about {brief(stalls.lost_s / stalls.count)}, mostly in {where}.",
         "Do that less often, if it need not be so often." if is_work else action,
         {"stalls": stalls.count},

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, busy_pct, timed_training
+from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, busy_pct, timed_inference, timed_training
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
@@ -14,10 +14,11 @@ def too_short(recording: Recording) -> Iterator[Finding]:
     read = [device for device in task_devices(recording) if "utilization_pct" in device.summary]
     if recording.is_check or any(busy_pct(device, recording) is not None for device in read):
         return
+    is_timed = timed_training(recording) or timed_inference(recording)
     if recording.state == "running" and recording.duration_s < SETTLED_S:
         message = f"A step may still be loading in its first {duration(SETTLED_S)}."
         yield Finding("too-short", "skipped", "Too early to judge", message, topic="usage")
-    elif read and recording.state in ("running", "finished") and not timed_training(recording):
+    elif read and recording.state in ("running", "finished") and not is_timed:
         count = max(device.summary["utilization_pct"].count for device in read)
         title = "Too short to diagnose" if recording.duration_s < SETTLED_S else "Too few readings to diagnose"
         message = f"{counted(count, 'reading')} in {duration(recording.duration_s)} cannot show how the GPUs were used."
