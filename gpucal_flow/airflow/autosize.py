@@ -5,11 +5,12 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from gpucal_flow.airflow import compat
-from gpucal_flow.airflow.pod_requests import cut_request
+from gpucal_flow.airflow.pod_requests import cut_request, requested_in
 from gpucal_flow.airflow.stored import SUMMARY_KEY, document_of
 from gpucal_flow.model.recording import Context
 from gpucal_flow.model.task_summary import TaskSummary, by_run
@@ -56,8 +57,10 @@ def in_time(look_up: Callable[[], Resize], *, may_use_a_thread: bool = True) -> 
     return answers[-1]
 
 
-def size_operators_pod(container: Any, written: Context, context: Any) -> Context:
+def size_operators_pod(container: Any, task: Context, context: Any) -> Context:
     """On the worker: cut the container's request. Returns the task with the request in force."""
+    asked = requested_in(container)  # and not what the worker's own pod asks for
+    written = replace(task, **{name: asked[name] for name in ("requested_cpus", "requested_memory_mib")})
     resize = Resize("not-applied")
     if compat.HAS_TAB:
         resize = in_time(lambda: _from_xcom(written, context), may_use_a_thread=compat.threads_may_write())

@@ -24,10 +24,15 @@ def retrying_by_cause(context: Any, final_profile: Callable[[], Profile | None])
     except compat.NOT_FAILURES:
         raise
     except BaseException:
-        with _harmlessly("judge whether a retry can help"):
-            if profile := final_profile():
-                _tell_airflow(context["ti"], _verdict_on(profile))
+        judge_retry(context, final_profile)
         raise
+
+
+def judge_retry(context: Any, final_profile: Callable[[], Profile | None]) -> None:
+    """For a try that is about to raise its error."""
+    with _harmlessly("judge whether a retry can help"):
+        if profile := final_profile():
+            _tell_airflow(context["ti"], _verdict_on(profile))
 
 
 def keep_off_faulty_nodes(pod: Any, container: Any, earlier: Callable[[], Iterable[Profile]]) -> None:
