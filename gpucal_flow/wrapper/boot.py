@@ -23,7 +23,7 @@ def environment_of(pid):
 
 
 def probe():
-    """For a shell that looks for a Python: fail if this one is too old, or else print what the shell will not pass on."""
+    """For a shell that seeks a Python: fail if this one is too old, or else print the variables that sh drops."""
     if sys.version_info < MIN_PYTHON:
         sys.exit(1)
     variables = environment_of(os.getppid())

@@ -61,7 +61,7 @@ def prepare(folder: str, command: Sequence[str]) -> Callable[[], int]:
     if config.sends_full_profile:
         sinks.append(FunctionSink("the full GPU profile to the log", lambda p: _send(p.to_dict()), "ordered"))
     session = (_SessionOfPythons if config.is_python_inside else Session)(
-        settings, config.context, sinks, config.criteria
+        settings, config.context, sinks, config.criteria, is_command=True
     )
 
     def run() -> int:
