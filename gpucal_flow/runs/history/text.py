@@ -9,7 +9,8 @@ from gpucal_flow.model.findings import Status
 from gpucal_flow.report.text import table_lines
 from gpucal_flow.report.view import Note
 from gpucal_flow.runs.history.model import HistoryRecord, StepHistory
-from gpucal_flow.runs.history.view import HistoryReport, StepView
+from gpucal_flow.runs.history.step_view import StepView
+from gpucal_flow.runs.history.view import HistoryReport
 from gpucal_flow.util.wording import printable
 
 STEPS_EXPLAINED, ROWS_SHOWN = 3, 20
