@@ -10,9 +10,15 @@ if TYPE_CHECKING:
     from gpucal_flow.airflow.decorators import gpu_profile_task
     from gpucal_flow.airflow.fleet import GpuFleetCheck
     from gpucal_flow.airflow.operators import GpuCheckOperator
+    from gpucal_flow.airflow.pod import GpuPodOperator
 
-__all__ = ["GpuCheckOperator", "GpuFleetCheck", "gpu_profile_task"]
-_HOMES = {"GpuCheckOperator": "operators", "GpuFleetCheck": "fleet", "gpu_profile_task": "decorators"}
+__all__ = ["GpuCheckOperator", "GpuFleetCheck", "GpuPodOperator", "gpu_profile_task"]
+_HOMES = {
+    "GpuCheckOperator": "operators",
+    "GpuFleetCheck": "fleet",
+    "GpuPodOperator": "pod",
+    "gpu_profile_task": "decorators",
+}
 
 
 def __getattr__(name: str) -> Any:

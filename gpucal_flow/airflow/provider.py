@@ -36,6 +36,9 @@ def get_provider_info() -> dict[str, Any]:
         "name": "gpucal",
         "description": "Checks and profiles the GPUs of Airflow tasks.",
         "versions": [__version__],
-        "task-decorators": [{"name": "gpu_profile", "class-name": "gpucal_flow.airflow.decorators.gpu_profile_task"}],
+        "task-decorators": [
+            {"name": "gpu_profile", "class-name": "gpucal_flow.airflow.decorators.gpu_profile_task"},
+            {"name": "gpu_pod", "class-name": "gpucal_flow.airflow.pod_decorator.gpu_pod_task"},
+        ],
         "config": {"gpucal": {"description": "GPU profiling by gpucal.", "options": options}},
     }

@@ -38,7 +38,8 @@ function showEmpty(title) {
       html("li", {}, "Decorate the function with ", html("code", {}, "@task.gpu_profile"), "."),
       html("li", {}, "Run the work through ", html("code", {}, "GpuCheckOperator"), "."),
       html("li", {}, "List the task's queue, pool or DAG tag in the ", html("code", {}, "[gpucal]"), " config section."),
-      html("li", {}, "In a pod, container or SSH command, use ", html("code", {}, "gpucal run --xcom"), ".")));
+      html("li", {}, "For a pod, use ", html("code", {}, "GpuPodOperator"), " or ", html("code", {}, "@task.gpu_pod"), "."),
+      html("li", {}, "In a container or an SSH command, use ", html("code", {}, "gpucal run --xcom"), ".")));
 }
 
 // Each of these returns how to draw what it fetched, so that a late answer can be dropped, and when to ask again.
