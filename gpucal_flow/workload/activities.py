@@ -14,6 +14,8 @@ WAITS_FOR_OTHERS = ("loader", "workers", "subprocess")
 MAX_CACHED = 4096
 # How deep into a library the position in the program is noted, to tell its own stages apart.
 _LIBRARY_DEPTH = 3
+# How deep to look for a public name, past decorators and the like.
+_MAX_WRAPPERS = 5
 
 
 class _Signs(NamedTuple):
@@ -71,7 +73,11 @@ _SIGNS = (
     _Signs(GPU_WAIT, "", "synchronize block_until_ready item", "streamSynchronize deviceSynchronize"),
     _Signs(READ_BACK, "jax._src.array. cupy.asnumpy", "cpu numpy tolist device_get copy_to_host"),
     _Signs("subprocess", "subprocess. posix.system posix.wait os.system os.wait"),
-    _Signs("workers", "multiprocessing. torch.multiprocessing. concurrent. threading. queue. joblib.parallel. ray."),
+    _Signs(
+        "workers",
+        "multiprocessing. torch.multiprocessing. concurrent. threading. queue. joblib.parallel. ray.",
+        compiled="acquire",
+    ),
     _Signs(
         "disk",
         "pyarrow. pandas.io. polars.io. h5py. zarr. datasets. tarfile. zipfile. shutil. glob. pathlib. os.walk posix. "
@@ -123,7 +129,7 @@ class _Function(NamedTuple):
     code: CodeType
     """Kept so that its id is not reused."""
     owner: str
-    """"user", "library", "gpucal", or "fork" for the frame above which a fork's stack is its parent's."""
+    """"user", "library", "gpucal", one of its "hook"s, or the "fork" above which a stack is the parent's."""
     name: str
     row: int
 
@@ -147,10 +153,11 @@ class StackReader:
         _, callee, row = self._instruction(*stack[0])
         kind = _KINDS[min([row, *(function.row for function in functions[:depth])])]
         beneath = [one for one in reversed(range(depth)) if owners[one] == "library"]
-        if not users or (owners[depth - 1 : depth] == ["gpucal"] and kind not in ("loader", *DRIVES_A_GPU)):
+        if not users or owners[depth - 1 : depth] == ["gpucal"]:
             return Activity(kind, (), None)
         lines = [self._instruction(*stack[one])[0] for one in users]
-        call = next((functions[one].name for one in beneath if not functions[one].name.startswith("tqdm.")), callee)
+        called = [functions[one] for one in beneath[:_MAX_WRAPPERS]]
+        call = next((one.name for one in (*filter(_is_public, called), *called)), callee)
         names = (functions[one].code.co_name for one in users)
         name = next((name for name in names if name not in _COMPREHENSIONS), functions[depth].code.co_name)
         line = UserLine(functions[depth].code.co_filename, lines[0], name, call)
@@ -178,8 +185,10 @@ class StackReader:
             owner, row = "user", _KINDS.index(GPU_WAIT) if is_a_wait else _UNKNOWN
         elif name.startswith("multiprocessing.process.") and code.co_name in ("run", "_bootstrap"):
             owner, row = "fork", _UNKNOWN
-        else:
-            owner, row = ("gpucal", _UNKNOWN) if name.startswith("gpucal_") else ("library", _row_of(name, False))
+        elif name.startswith("gpucal_"):
+            owner, row = "hook" if name.startswith("gpucal_flow.workload.") else "gpucal", _UNKNOWN
+        else:  # a module that is being imported is not doing its job yet
+            owner, row = "library", _UNKNOWN if code.co_name == "<module>" else _row_of(name, False)
         self._functions[id(code)] = function = _Function(code, owner, name, row)
         return function
 
@@ -197,6 +206,12 @@ class StackReader:
                 row = _KINDS.index("subprocess")
             self._instructions[key] = (line, callee, row)
         return self._instructions[key]
+
+
+def _is_public(function: _Function) -> bool:
+    name = function.code.co_name
+    is_private = name.startswith("_") and not name.endswith("__")
+    return not (is_private or "<" in function.name or function.name.startswith(("tqdm.", "importlib.")))
 
 
 def _row_of(name: str, is_compiled: bool) -> int:

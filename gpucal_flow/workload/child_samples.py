@@ -23,6 +23,10 @@ _MIN_WRITE_S, _MAX_WRITE_S = 0.5, 5.0
 # With this many files not taken, the task has been killed.
 _MAX_WAITING_FILES = 200
 _MAX_ANCESTORS = 8
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+left_folders: set[str] = set()
+"""Of the watches that this process has left, as a task in its own right."""
 
 
 class Delivery(NamedTuple):
@@ -35,7 +39,8 @@ class Delivery(NamedTuple):
 def gpu_of_this_process() -> str | None:
     """The index or UUID of the one GPU that its launcher gave it, if there is one."""
     rank = os.environ.get("LOCAL_RANK", "")
-    visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry.strip()]
+    listed = next(filter(None, map(os.environ.get, _VISIBILITY)), "")
+    visible = [entry.strip() for entry in listed.split(",") if entry.strip()]
     if not rank.isdecimal():
         return visible[0] if len(visible) == 1 else None
     return visible[int(rank) % len(visible)] if visible else rank
@@ -72,6 +77,8 @@ class ChildOutlet:
         self._samples.append(sample)
 
     def period_s(self) -> float | None:
+        if self._folder in left_folders:
+            return None
         if not self._period_s or monotonic() >= self._due_s:
             self.write()
             self._period_s = self._read_period_s()

@@ -151,7 +151,7 @@ class IdleLedger:
         """By UUID, the names by which processes know that GPU."""
         lanes: dict[str, list[str]] = {}
         for device in self._devices() if gpus and len(uuids) > 1 else ():
-            names = [gpu for gpu in gpus if gpu == str(device.index) or device.uuid.startswith(gpu)]
+            names = [gpu for gpu in gpus if _is_named(device, gpu)]
             if names and device.uuid in uuids:
                 lanes[device.uuid] = names
         return lanes
@@ -165,6 +165,10 @@ class IdleLedger:
             seconds, samples = moment.behind(gpus, share >= ALL_IDLE)
             window = Window(poll.start_s, poll.end_s, share if share > ALL_BUSY else 0, seconds, samples)
             accounts.setdefault(uuid, IdleAccount()).add(window, self._interval_s + _REACTION_S)
+
+
+def _is_named(device: Device, name: str) -> bool:
+    return name == str(device.index) if name.isdecimal() else device.uuid.startswith(name)
 
 
 def _is_read(device: Device) -> bool:

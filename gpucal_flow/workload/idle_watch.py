@@ -151,4 +151,6 @@ def _has_children() -> bool:
 
 
 def _is_alive(pid: int) -> bool:
-    return Path("/proc", str(pid)).exists()
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    return False

@@ -143,6 +143,9 @@ def _is_installed() -> bool:
 def leave_parents_watch() -> None:
     """For a process that a watched task started as a task in its own right: its steps are not that task's."""
     if watches := _watches():
+        from gpucal_flow.workload.child_samples import left_folders
+
+        left_folders.add(str(followers()[-1].folder))
         followers()[-1].stop()
         _set_watches(watches[:-1])
 

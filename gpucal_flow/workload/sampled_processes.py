@@ -1,8 +1,10 @@
 """The recent samples of a task's processes, and whose of them explain a GPU's idle time."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from gpucal_flow.workload.activities import COLLECTIVE, DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity
 from gpucal_flow.workload.child_samples import Delivery
@@ -61,7 +63,8 @@ class SampledProcesses:
         for pid, process in self.by_pid.items():
             seconds: _Seconds = {}
             samples = 0.0
-            for sample in process.samples:
+            first = bisect_right(process.samples, start_s, key=lambda sample: sample.end_s)
+            for sample in islice(process.samples, first, None):
                 if sample.start_s >= end_s:
                     break
                 if (overlap_s := min(sample.end_s, end_s) - max(sample.start_s, start_s)) > 0:
@@ -82,6 +85,9 @@ class SampledWindow:
         for pid, one in seen.items():
             parent = next((ancestor for ancestor in one.process.ancestors if ancestor in seen), None)
             self._children.setdefault(parent, []).append(pid)
+        # A library's daemon has no parent here, and must not pass for the work.
+        roots = self._children.get(None, [])
+        self._children[None] = [pid for pid in roots if self._has_user_code(pid)] or roots
 
     @property
     def gpus(self) -> set[str]:
@@ -136,6 +142,9 @@ class SampledWindow:
                 seconds[waiter] = seconds.get(waiter, 0) + waited_s
         only_waits = is_a_launcher or all(waiter.kind in WAITS_FOR_OTHERS for waiter in own.seconds)
         return seconds, their_samples if only_waits else own.samples
+
+    def _has_user_code(self, pid: int) -> bool:
+        return self._seen[pid].process.runs_user_code or any(map(self._has_user_code, self._children.get(pid, ())))
 
     def _is_a_rank(self, pid: int, parent: int | None) -> bool:
         process = self._seen[pid].process

@@ -97,6 +97,7 @@ def test_a_wait_for_workers_is_charged_to_what_they_do():
     worker = Loop((20, "decode", 0.03, IDLE), (21, "cpu", 0.01, IDLE), (None, "loader", 0.01, IDLE))
     helper = Loop((None, "download", 1, IDLE))
     processes = {((1,), None): main, ((2, 1), None): worker, ((3, 1), None): worker, ((4, 1), None): helper}
+    processes[(5, 99), None] = helper  # a daemon
     lines = Run([main], processes).go_on(50).recording().idle_lines
     assert [(line.line, line.waited_at, line.waited_for) for line in lines] == [
         (20, "flow.py:5", "loader"),

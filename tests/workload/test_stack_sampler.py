@@ -103,6 +103,7 @@ MODULE = {"torch.nn.modules.module": "def call(work): work()"}
         ("f()", {"PIL.Image": "def f(): x.read()"}, "decode", "PIL.Image.f"),
         ("f()", {"pyarrow.parquet": "def f(): seen()"}, "disk", "pyarrow.parquet.f"),
         ("f()", {"torch._dynamo.convert_frame": "def f(): seen()"}, "compile", "torch._dynamo.convert_frame.f"),
+        ("hook()", {"PIL": "def f(): seen()", "gpucal_flow.workload.hooks": "def hook(): f()"}, "decode", "PIL.f"),
         ("fetch(seen)", LOADER, "loader", "torch.utils.data.dataloader.fetch"),
         ("call(lambda: seen())", MODULE, "launch", "seen"),
         ("x.stdout_ and x.readline(x.stdout)", {}, "subprocess", "x.readline"),
