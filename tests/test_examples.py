@@ -1,9 +1,11 @@
-"""The fleet's examples. The others run in the tests of their subjects."""
+"""The demo, and the fleet's examples. The others run in the tests of their subjects."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from gpucal_flow.storage.files import parse_text
 from tests.support.flows import Flow
@@ -29,6 +31,21 @@ def test_the_flow_names_the_nodes_to_use(driver, tmp_path, monkeypatch):
     assert ("Use ['gpu01']; leave out []" in output, "The one node passed" in output) == (True, True)
     (card,) = tmp_path.glob(".metaflow/mf.cards/**/gpucal_fleet*.html")
     assert {tile["label"]: tile["value"] for tile in parse_text(card.read_text())["report"]["tiles"]}["GPUs"] == "4"
+
+
+@pytest.mark.slow
+def test_the_demo_names_the_lines_that_its_simulated_gpus_wait_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUCAL_SIMULATE", "slow-input")
+    flow, source = Flow(tmp_path, ""), (EXAMPLES / "demo_flow.py").read_text()
+    (tmp_path / "flow.py").write_text(source)
+    flow.run("run", "--batches", "1")
+    (card,) = tmp_path.glob(".metaflow/mf.cards/**/gpucal*.html")
+    report = parse_text(card.read_text())["report"]
+    first, second, *_ = report["idle_lines"]
+    assert (first["text"], second["text"]) == ("corpus = gzip.decompress(ARCHIVE)", "tokens = shlex.split(text)")
+    assert source.splitlines()[int(first["place"].partition(":")[2]) - 1].strip() == first["text"]
+    assert (first["place"] in report["headline"], first["cost"] in report["headline"]) == (True, True)
+    assert report["simulated"]
 
 
 def test_the_slurm_job_trains_on_the_nodes_that_pass(tmp_path):

@@ -25,6 +25,14 @@ def _training(gpu: int, t_s: float) -> float:
     return 0.0 if t_s < _WARM_UP_S else 0.15 if t_s % 20 > 18.5 else 0.95 - 0.012 * gpu
 
 
+def _slow_input(gpu: int, t_s: float) -> float:
+    """The timetable of examples/demo_flow.py: it loads for 8 s, and then tokenises for 3 s of every 5.
+
+    A reading stands for the second before it, so this is the load in the middle of that.
+    """
+    return 0.95 if (looped_s := t_s - 0.5 - 8) >= 0 and looped_s % 5 >= 3 else 0.0
+
+
 def _rank_0_is_away(t_s: float) -> bool:
     """It loads each shard of the data alone, which takes as long as training on it."""
     return _WARM_UP_S <= t_s % 40 < _WARM_UP_S + 20
@@ -63,6 +71,7 @@ SCENARIOS = {
     "healthy-node": Scenario(gpus=8),
     "idle": Scenario(lambda gpu, t_s: 0.0, gpus=1),
     "input-bound": Scenario(lambda gpu, t_s: 0.9 if t_s % 5 > 3 else 0.02, memory_share=0.24),
+    "slow-input": Scenario(_slow_input),
     "unused-gpu": Scenario(lambda gpu, t_s: 0.0 if gpu == 3 else _training(gpu, t_s)),
     "waiting-ranks": Scenario(
         lambda gpu, t_s: 0.0 if t_s < _WARM_UP_S or _rank_0_is_away(t_s) else 0.97,
