@@ -124,7 +124,7 @@ def _all_clear(recording: Recording, findings: Sequence[Finding], totals: Totals
     if busy < IDLE_PCT:
         return "info", f"No fault found{so_far}, but {subject} idle {100 - busy:.0f}% of the time."
     if busy < _MOSTLY_BUSY_PCT or any(finding.id == "gpu-underused" for finding in findings):
-        return "pass", f"No fault found{so_far}, but {subject} busy only {busy:.0f}% of the time."
+        return "info", f"No fault found{so_far}, but {subject} busy only {busy:.0f}% of the time."
     return "pass", f"No problems found{so_far}: {subject} busy {busy:.0f}% of the time."
 
 
