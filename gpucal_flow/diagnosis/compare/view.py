@@ -1,10 +1,9 @@
 """Two runs side by side, as a Report."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucal_flow.diagnosis.compare.measures import Measure
-from gpucal_flow.diagnosis.compare.regressions import KINDS, Outcome, difference
+from gpucal_flow.diagnosis.compare.regressions import Outcome, difference
 from gpucal_flow.model.findings import Status, overall_status
 from gpucal_flow.report.build import SIMULATED
 from gpucal_flow.report.tiles import words_for
@@ -34,6 +33,7 @@ def comparison_report(outcome: Outcome, names: tuple[str, str]) -> Report:
     if outcome.before.state == "running":
         notes.append(Note("info", "The baseline is still running", "Its figures are of a part of the work."))
     status, headline, notes = _answer(outcome, notes)
+    rows = [_row(measure, outcome) for measure in outcome.measures]
     changed = [[change.key, change.before, change.after] for change in outcome.changes]
     return Report(
         title=f"{names[1]} against {names[0]}",
@@ -41,14 +41,14 @@ def comparison_report(outcome: Outcome, names: tuple[str, str]) -> Report:
         simulated=SIMULATED if outcome.before.simulated or outcome.after.simulated else None,
         status=status,
         headline=headline,
-        tiles=[_length_tile(outcome), *filter(None, map(_tile, outcome.measures))],
+        tiles=[_length_tile(outcome), *filter(None, (_tile(one, outcome) for one in outcome.measures))],
         notes=notes,
         gpu_labels=[_legend("Baseline", names[0], UNNAMED[0]), _legend("New", names[1], UNNAMED[1])],
         lead_charts=[],
         charts=[],
         marks=[],
         tables=[
-            Section("Measures", ["Measure", "Baseline", "New", "Change", "Verdict"], list(map(_row, outcome.measures))),
+            Section("Measures", ["Measure", "Baseline", "New", "Change", "Verdict"], rows),
             *([Section("What changed", ["What else changed", "Baseline", "New"], changed)] if changed else []),
         ],
         folded=[],
@@ -61,7 +61,7 @@ def _answer(outcome: Outcome, notes: list[Note]) -> tuple[Status, str, list[Note
         return "info", f"The new run took {1 / speed_up.times:.1f} times as long: {speed_up.figures}.", notes
     faster = speed_up and speed_up.times > 1 and f"The new run is {speed_up.times:.1f} times as fast"
     if status == "pass":
-        headline = f"{faster}: {speed_up.figures}." if speed_up and faster else _no_regression(outcome.measures)
+        headline = f"{faster}: {speed_up.figures}." if speed_up and faster else _no_regression(outcome)
         return status, headline, notes
     title = notes[0].title
     headline = f"{faster}, but {title[0].lower()}{title[1:]}." if faster and status == "warn" else f"{title}."
@@ -75,7 +75,7 @@ def _speed_up(outcome: Outcome) -> SpeedUp | None:
     best = next((measure for measure in speeds if measure.verdict != "unknown"), None)
     if best and best.verdict == "improved" and best.before and best.after:
         say, unit = (
-            KINDS[best.key].say,
+            outcome.kinds[best.key].say,
             f" a {words_for(outcome.after.training).step}" if best.key == "step_time_s" else "",
         )
         times = max(best.before, best.after) / min(best.before, best.after)
@@ -95,11 +95,11 @@ def _is_the_same_work(outcome: Outcome) -> bool:
     return is_whole and len({run.training.count if run.training else 0 for run in runs}) == 1
 
 
-def _no_regression(measures: Sequence[Measure]) -> str:
-    compared = [measure for measure in measures if measure.verdict != "unknown"]
+def _no_regression(outcome: Outcome) -> str:
+    compared = [measure for measure in outcome.measures if measure.verdict != "unknown"]
     improved = [measure for measure in compared if measure.verdict == "improved"]
-    gains = ", ".join(f"{KINDS[measure.key].label.lower()} ({difference(measure)})" for measure in improved)
-    *labels, last = (KINDS[measure.key].label.lower() for measure in compared)
+    gains = ", ".join(f"{outcome.kinds[measure.key].label.lower()} ({difference(measure)})" for measure in improved)
+    *labels, last = (outcome.kinds[measure.key].label.lower() for measure in compared)
     headline = f"No regression in {', '.join(labels)} or {last}." if labels else f"No regression in {last}."
     return f"{headline} Improved: {gains}." if gains else headline
 
@@ -113,17 +113,17 @@ def _length_tile(outcome: Outcome) -> Tile:
     return Tile("Run time", new, f"against {old}")
 
 
-def _tile(measure: Measure) -> Tile | None:
+def _tile(measure: Measure, outcome: Outcome) -> Tile | None:
     """None if it was not compared, which the table says with the reason."""
-    kind = KINDS[measure.key]
+    kind = outcome.kinds[measure.key]
     if measure.verdict == "unknown" or measure.before is None or measure.after is None:
         return None
     note = f"{difference(measure)} from {kind.say(measure.before)}".lstrip()
     return Tile(kind.heading, kind.say(measure.after), note, "warn" if measure.verdict == "regressed" else None)
 
 
-def _row(measure: Measure) -> list[str]:
-    kind = KINDS[measure.key]
+def _row(measure: Measure, outcome: Outcome) -> list[str]:
+    kind = outcome.kinds[measure.key]
     figures = [_DASH if value is None else kind.say(value) for value in (measure.before, measure.after)]
     verdict = _VERDICTS.get(measure.verdict, measure.verdict) + (measure.note and f" ({measure.note})")
     return [kind.heading, *figures, difference(measure) or _DASH, verdict]
