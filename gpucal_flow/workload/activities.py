@@ -112,6 +112,8 @@ class Activity(NamedTuple):
     """Its position in the library call."""
     waited_at: str | None = None
     waited_for: str | None = None
+    is_late: bool = False
+    """It is a wait, and the sample came late. When that was due, the work before the wait may have been running."""
 
     def on_behalf_of(self, waiter: "Activity") -> "Activity":
         """This activity of a worker, as the reason for the wait of `waiter`."""

@@ -25,8 +25,10 @@ _MAY_HIDE_A_WAIT, _HOST_WORK_ODDS = ("cpu", "sleep"), 0.2
 _MID_STAGE_ODDS = 0.03
 # Of a window's idle share about the samples' prediction: their own noise, and that the two clocks differ a little.
 _VARIANCE = 0.04
+# The share of the idle time that may be no line's, such as the gaps between kernels.
+_SLACK = 0.07
 # On a host with no core to spare, a sample comes late, once the work waits. The work before is then seen too seldom.
-_BIAS, _MAX_STRETCH = 0.07, 1.5
+_MAX_STRETCH = 2.0
 # These overlap with the GPU's work, or wait for it. They get what nothing else explains.
 _NEAR_THE_GPU = ("launch", "copy")
 
@@ -94,7 +96,8 @@ class _Loop:
         self._idle_s = sum(window.idle_share * window.sampled_s for window in mixed)
         self._sample_s = total_s / max(sum(window.samples for window in mixed), 1)
         variance = self._idle_s * (1 - self._idle_s / total_s) * self._sample_s
-        self._noise_s = math.hypot(math.sqrt(variance), _BIAS * self._idle_s)
+        self._noise_s = math.hypot(math.sqrt(variance), _SLACK * self._idle_s)
+        self._late_s = sum(seconds for window in mixed for one, seconds in window.seconds.items() if one.is_late)
         self._evidence = [(window, self._shares(window)) for window in windows]
 
     def rates(self) -> _Rates:
@@ -143,10 +146,11 @@ class _Loop:
             deviations = abs(nearest_s - idle_s) / self._noise_s
             fit = min(fit, _MID_STAGE_ODDS + math.exp(-(deviations**2) / 2))
             # The driver's figure is exact and the samples' is not, so a stage's end that is near it is taken to be it.
-            if deviations < 2 or (not rest and nearest_s < idle_s < _MAX_STRETCH * nearest_s):
+            stretch = 1.0 if rest else min(1 + self._late_s / nearest_s, _MAX_STRETCH)
+            if deviations < 2 or nearest_s < idle_s < stretch * nearest_s + 2 * self._noise_s:
                 until_s, scale = nearest_s, idle_s / nearest_s
             else:
-                until_s, scale = idle_s, _MAX_STRETCH if idle_s > ends_s[-1] and not rest else 1.0
+                until_s, scale = idle_s, stretch if idle_s > ends_s[-1] else 1.0
             for stage, end_s in zip(run, ends_s, strict=True):
                 rates[stage] = scale * min(max(1 - (end_s - until_s) / self._seconds[stage], 0), 1)
         left_s = self._idle_s - sum(rate * self._seconds[stage] for stage, rate in rates.items())

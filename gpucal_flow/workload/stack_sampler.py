@@ -6,7 +6,7 @@ from time import monotonic, thread_time
 from typing import NamedTuple, Protocol
 
 from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
-from gpucal_flow.workload.frames import stack_of
+from gpucal_flow.workload.frames import UserLine, stack_of
 from gpucal_flow.workload.interpreter import current_frames, restore_switch_interval, shorten_switch_interval
 
 PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
@@ -47,7 +47,7 @@ class StackSampler:
         self._alarm.acquire()
         self._drivers: set[int] = set()
         self._wary_samples = self._count = 0
-        self._previous: tuple[Activity, ...] = ()
+        self._previous: list[UserLine | None] = []
 
     def wake(self) -> None:
         """Have it ask its outlet again. Only one thread may call this at a time."""
@@ -86,9 +86,9 @@ class StackSampler:
 
     def _add(self, start_s: float, end_s: float, activities: tuple[Activity, ...]) -> None:
         # After a long hold on the GIL the work may have got ahead of us, and a call that waits cannot have held it.
-        if end_s - start_s > 2 * MAX_PERIOD_S and activities != self._previous:
+        if end_s - start_s > 2 * MAX_PERIOD_S and [one.line for one in activities] != self._previous:
             activities = tuple(activity for activity in activities if activity.kind not in _BLOCKED)
-        self._previous = activities
+        self._previous = [one.line for one in activities]
         self._outlet.add(Sample(start_s, end_s, activities))
 
     def _look_at(self, due_s: float) -> tuple[Activity, ...]:
@@ -105,9 +105,11 @@ class StackSampler:
             if is_wary:
                 shorten_switch_interval()
                 self._sleep_until(due_s)
-            return self._look()
+            is_late = monotonic() - max(due_s, first_s) > _LATE_S
+            activities = self._look()
         finally:
             restore_switch_interval()
+        return tuple(one._replace(is_late=True) if is_late and one.kind in _BLOCKED else one for one in activities)
 
     def _sleep_until(self, due_s: float) -> None:
         if (seconds := due_s - monotonic()) > 0:

@@ -24,11 +24,12 @@ class Stage(NamedTuple):
     kind: str
     seconds: float
     is_idle: bool
+    is_late: bool = False
 
     @property
     def activity(self):
         line = self.line and UserLine("/nowhere/flow.py", self.line, "work", None)
-        return Activity(self.kind, (self.line,) if line else (), line)
+        return Activity(self.kind, (self.line,) if line else (), line, is_late=self.is_late)
 
 
 class Loop:

@@ -48,6 +48,12 @@ def test_launches_get_the_idle_time_that_nothing_else_explains():
     assert Run([loop]).go_on(40).idle_gpu_s() == pytest.approx({2: 18, 1: 2}, abs=1)
 
 
+@pytest.mark.parametrize(("is_late", "idle_s"), [(True, 24), (False, 14)])
+def test_idle_time_within_a_wait_is_the_lines_before_it_only_if_the_samples_came_late(is_late, idle_s):
+    loop = Loop((1, "cpu", 0.0023, IDLE), (2, WAIT, 0.0017, IDLE, is_late), (2, WAIT, 0.006, BUSY))
+    assert Run([loop]).go_on(60).idle_gpu_s() == pytest.approx({1: idle_s}, rel=0.15)
+
+
 def test_a_wait_for_the_gpu_is_never_charged_but_a_copy_from_an_idle_gpu_is():
     assert Run([Loop((1, WAIT, 1, IDLE))]).go_on(10).idle_gpu_s() == {}
     (line,) = Run([Loop((1, "read-back", 1, IDLE))]).go_on(10).recording().idle_lines
