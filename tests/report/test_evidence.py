@@ -37,6 +37,13 @@ def test_findings_of_one_rule_each_show_their_own_cost():
     assert (report.headline, report.notes[1].cost) == ("Line 168: about $7.00 of this step's $20.", "about $4.00")
 
 
+@pytest.mark.parametrize(("line_s", "warnings"), [(107, ["idle-line"]), (55, ["periodic-stalls", "idle-line"])])
+def test_stalls_that_a_line_accounts_for_are_no_second_verdict(line_s, warnings):
+    line = replace(cards.IDLE_LINES[0], idle_s=line_s, idle_gpu_s=4 * line_s, spans_s=[[8, 200]])
+    profile = simulation.profile("slow-input", 200, context=cards.CONTEXT, idle_lines=[line])
+    assert [finding.id for finding in profile.findings if finding.status == "warn"] == warnings
+
+
 def test_the_culprit_comes_first_and_is_at_the_users_own_line():
     profile = cards.everything()
     stuck, waiting = report_of(profile).stacks
