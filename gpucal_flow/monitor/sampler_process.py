@@ -38,9 +38,14 @@ def binding_path() -> Path | None:
 class SamplerProcess:
     """Starts a sampler. `deliver` gets its whole lines, several at a time, and then None."""
 
-    def __init__(self, config: SamplerConfig, deliver: Callable[["SamplerProcess", bytes | None], None]) -> None:
+    def __init__(
+        self,
+        config: SamplerConfig,
+        deliver: Callable[["SamplerProcess", bytes | None], None],
+        on_wake: Callable[[], None] = lambda: None,
+    ) -> None:
         self.started_s = self.heard_s = time.monotonic()
-        self._deliver = deliver
+        self._deliver, self._on_wake = deliver, on_wake
         self._origin_s = config.origin_s
         self._max_nap_s = 0.0 if config.is_check else _MAX_NAP_S
         self.nap_s = 0.0
@@ -86,16 +91,16 @@ class SamplerProcess:
         with contextlib.suppress(OSError):  # it has ended, as the reader will find
             self._input.write(word)
 
-    def hurry(self) -> None:
-        """Take every reading as it comes, from now on."""
-        self._is_hurried = True
+    def hurry(self, for_good: bool = True) -> None:
+        """Take the readings that wait. With `for_good`, take each as it comes from now on."""
+        self._is_hurried |= for_good
         self._wake.set()
 
     def notice_a_pause(self) -> None:
         """Take the readings now if a GPU has stopped being busy since the last call."""
         pauses, self._pauses = self._pauses, breadcrumb.pauses(self._breadcrumb) if self._breadcrumb else b""
         if pauses != self._pauses:
-            self._wake.set()
+            self.hurry(for_good=False)
 
     def notice_exit(self) -> None:
         if self._process.poll() is not None or self.is_disconnected:
@@ -115,6 +120,7 @@ class SamplerProcess:
         rest, heard_bytes = b"", 0
         with contextlib.suppress(OSError):
             while chunk := self._output.read(_PIPE_BYTES):
+                self._on_wake()
                 self.heard_s = time.monotonic()
                 heard_bytes += len(chunk)
                 lines, _, rest = (rest + chunk).rpartition(b"\n")
@@ -126,6 +132,7 @@ class SamplerProcess:
                     self.nap_s = min((self.heard_s - self._origin_s) / 20, self._max_nap_s, half_full_s)
                     if not self._is_hurried:
                         self._wake.wait(self.nap_s)
+                        self._on_wake()
                         self._wake.clear()
         self._is_disconnected = not self._output.is_ours
         self._output.close()

@@ -64,6 +64,8 @@ class Monitor:
         """Each gets every reading, on the monitor's thread. Add them before `start`."""
         self.awaits_a_pause: Callable[[], bool] = lambda: False
         """Whether a listener must hear at once that a GPU has stopped being busy."""
+        self.on_wake: Callable[[], None] = lambda: None
+        """The first thing that the monitor's threads call when they wake."""
 
     def start(self) -> None:
         """Returns at once. The first sampler starts from here, before the work can hold the GIL."""
@@ -86,11 +88,11 @@ class Monitor:
         if self._thread.is_alive():
             self._thread.join(_STOP_DEADLINE_S)
 
-    def catch_up(self) -> None:
-        """Take in the readings that wait in the pipe, or the first ones, and go on reading."""
+    def catch_up(self, for_good: bool = True) -> None:
+        """Take in the readings that wait in the pipe, or the first ones. With `for_good`, none waits there again."""
         if (child := self._child) is None:
             return
-        child.hurry()
+        child.hurry(for_good)
         due_s = self._elapsed_s() - 1.5 * self._settings.interval_s
 
         def is_current() -> bool:
@@ -137,6 +139,9 @@ class Monitor:
         host = self._own_peak.added_to(recording.host)
         return replace(recording, host=host, started_at=self._started_at, simulated=simulated, state="running")
 
+    def _woke(self) -> None:
+        self.on_wake()
+
     def _labels(self) -> dict[str, str]:
         """By UUID."""
         with self._changed:
@@ -176,6 +181,8 @@ class Monitor:
             child, lines = self._inbox.get(timeout=max(timeout_s, 0))
         except queue.Empty:
             return True
+        finally:
+            self.on_wake()
         if child is None and lines and self._child:
             self._child.tell(lines)
         if child is None or child is not self._child:
@@ -223,7 +230,7 @@ class Monitor:
     def _spawn(self) -> None:
         config = replace(self._config, known=self._labels(), set_aside=self._failures.set_aside)
         try:
-            self._child = SamplerProcess(config, lambda child, lines: self._inbox.put((child, lines)))
+            self._child = SamplerProcess(config, lambda child, lines: self._inbox.put((child, lines)), self._woke)
         except Exception as error:  # noqa: BLE001
             self._note_outage("sampler-exit", f"the sampler could not start ({describe(error)})", None)
 

@@ -65,6 +65,10 @@ class IdleWatch:
     def is_resting(self) -> bool:
         return self._period_s == 0
 
+    def notice_a_stall(self) -> None:
+        with self._harmlessly():
+            self._sampler.notice_a_stall()
+
     def read(self, reading: Reading) -> None:
         with self._lock, self._harmlessly():
             wanted = self._ledger.wants_samples

@@ -3,6 +3,7 @@
 import _thread
 import sys
 from time import monotonic, thread_time
+from types import FrameType
 from typing import NamedTuple, Protocol
 
 from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
@@ -13,7 +14,7 @@ PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
 # Deep stacks, many threads or a slow machine make the samples fewer, so that they take no more of a core than this.
 MAX_CPU_SHARE, _CPU_CREDIT_S = 0.003, 0.02
 MAX_THREADS = 16
-_REST_S = 1.0
+_REST_S, _STALL_S = 1.0, 0.5
 # A process that has run none of the user's code for this long, such as a launcher, is sampled seldom.
 _UNINTERESTING_AFTER_S = 5.0
 # Waking this late means that the work held the GIL. The next samples then allow for that.
@@ -47,12 +48,22 @@ class StackSampler:
         self._alarm.acquire()
         self._drivers: set[int] = set()
         self._wary_samples = self._count = 0
+        self._due_s = float("inf")
+        self._kept: list[tuple[FrameType, int]] | None = None
         self._previous: list[UserLine | None] = []
 
     def wake(self) -> None:
         """Have it ask its outlet again. Only one thread may call this at a time."""
         if self._alarm.locked():
             self._alarm.release()
+
+    def notice_a_stall(self) -> None:
+        """For any other thread of ours, as it wakes. If the work has long held the GIL, its stack is kept.
+
+        That call has only just returned, and the work may get the GIL back before the sampling thread has a turn.
+        """
+        if self._kept is None and monotonic() - self._due_s > _STALL_S:
+            self._kept = stack_of(current_frames().get(self._thread))
 
     def run(self) -> None:
         start_s = seen_s = monotonic()
@@ -81,12 +92,12 @@ class StackSampler:
         restore_switch_interval()
         due_s = monotonic() + _REST_S
         self._sleep_until(due_s)
-        if monotonic() - due_s > _REST_S:
+        if monotonic() - due_s > _STALL_S:
             self._add(due_s - _REST_S / 2, monotonic(), self._look())
 
     def _add(self, start_s: float, end_s: float, activities: tuple[Activity, ...]) -> None:
         # After a long hold on the GIL the work may have got ahead of us, and a call that waits cannot have held it.
-        if end_s - start_s > 2 * MAX_PERIOD_S and [one.line for one in activities] != self._previous:
+        if end_s - start_s > MAX_PERIOD_S + _STALL_S / 2 and [one.line for one in activities] != self._previous:
             activities = tuple(activity for activity in activities if activity.kind not in _BLOCKED)
         self._previous = [one.line for one in activities]
         self._outlet.add(Sample(start_s, end_s, activities))
@@ -113,12 +124,15 @@ class StackSampler:
 
     def _sleep_until(self, due_s: float) -> None:
         if (seconds := due_s - monotonic()) > 0:
+            self._due_s, self._kept = due_s, None
             self._alarm.acquire(timeout=seconds)
+            self._due_s = float("inf")
 
     def _look(self) -> tuple[Activity, ...]:
         """The work's activity or, if it waits for other threads, theirs."""
         threads = current_frames()
         stack = stack_of(threads.pop(self._thread, None))
+        stack, self._kept = self._kept or stack, None
         del threads[_thread.get_ident()]
         restore_switch_interval()
         own = self._reader.activity(stack) if stack else Activity("workers", (), None)

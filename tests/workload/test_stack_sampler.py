@@ -180,6 +180,20 @@ def test_a_thread_that_sleeps_is_not_excused_by_another_that_works():
     assert (activity.line.function, activity.line.call, activity.waited_at) == ("doze", "time.sleep", None)
 
 
+def test_the_stack_that_another_thread_kept_after_a_stall_stands_for_that_time():
+    sampler = StackSampler(None, threading.get_ident())
+
+    def held_the_gil(late_s):
+        sampler._due_s = time.monotonic() - late_s
+        (other := threading.Thread(target=sampler.notice_a_stall)).start()
+        other.join()
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(sampler._look).result()[0].line.call
+
+    assert held_the_gil(30).startswith("threading.")
+    assert held_the_gil(-30).startswith("concurrent.")
+
+
 @pytest.fixture
 def switch_interval():
     before = sys.getswitchinterval()
