@@ -20,6 +20,7 @@ from tests.support.jobs import job, trained
 
 # What one small machine needs changed.
 STAND_INS = {
+    r"node-\d\.json": "profile.json",
     r"^srun( --\S+)* (?=gpucal check)": "",
     r"torchrun --nproc-per-node 8": "python",
     r"burn_s=120": "burn_s=1",

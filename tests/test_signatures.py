@@ -20,7 +20,9 @@ from gpucal_flow.sizing.memory import job, tracing
 
 ROOT = Path(__file__).parents[1]
 RUN_OPTIONS = set(inspect.signature(resolve_settings).parameters)
+ACTS_ON_WORK = {"autosize", "retry_by_cause"}
 CALLS = ("profile", "gpu_profile", "gpu_profile_all", "gpu_fleet", "check", "estimate", "pick", "load", "compare")
+CALLS += ("merge", "history")
 
 
 def parameters(function):
@@ -118,7 +120,7 @@ def test_the_task_decorator_and_the_fleet_check_list_the_operators_options():
     work = {"python_callable", "op_args", "op_kwargs", "bash_command", "env"}
     assert operator.keys() > RUN_OPTIONS
     assert airflow_parameters("decorators.py", "gpu_profile_task") == {k: operator[k] for k in operator.keys() - work}
-    of_a_check = {name: operator[name] for name in operator.keys() - work - RUN_OPTIONS}
+    of_a_check = {name: operator[name] for name in operator.keys() - work - RUN_OPTIONS - ACTS_ON_WORK}
     own = airflow_parameters("fleet.py", "GpuFleetCheck", "_construct")
     assert airflow_parameters("fleet.py", "GpuFleetCheck", "__init__") == own | of_a_check
 
