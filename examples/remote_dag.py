@@ -1,23 +1,38 @@
-"""Work that runs in a pod, a container or over SSH: gpucal must run there, and the operator returns its profile.
+"""Work that runs in a pod, a container or over SSH, where the GPU is not the worker's.
 
-Each image or host needs gpucal-flow installed. These tasks have been parsed by Airflow, and never run.
+A pod's image needs only Python. A container or an SSH host needs gpucal-flow installed, and its operator returns the
+profile; those two tasks have been parsed by Airflow, and never run.
 """
 
-from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.docker.operators.docker import DockerOperator
 from airflow.providers.ssh.operators.ssh import SSHOperator
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task
 from docker.types import DeviceRequest
 from kubernetes.client import V1ResourceRequirements
 
+from gpucal_flow.airflow import GpuPodOperator
+
+ONE_GPU = V1ResourceRequirements(limits={"nvidia.com/gpu": "1"})
+
 with DAG("gpu_remote_example", tags=["example"]):
-    KubernetesPodOperator(
+    # In place of KubernetesPodOperator. The GPU is checked first, and a job that hangs is stopped.
+    GpuPodOperator(
         task_id="in_a_pod",
         image="my-training-image",
-        cmds=["gpucal", "run", "--xcom", "/airflow/xcom/return.json", "--", "python", "train.py"],
-        container_resources=V1ResourceRequirements(limits={"nvidia.com/gpu": "1"}),
-        do_xcom_push=True,
+        cmds=["python", "train.py"],
+        container_resources=ONE_GPU,
+        deferrable=True,
+        gpu_profile={"min_free_memory_gib": 20, "stop_on": "hang"},
     )
+
+    # In place of @task.kubernetes.
+    @task.gpu_pod(image="my-training-image", container_resources=ONE_GPU, do_xcom_push=True)
+    def function_in_a_pod():
+        import torch
+
+        return torch.ones(8, device="cuda").sum().item()
+
+    function_in_a_pod()
 
     # This operator returns the container's last line of output.
     DockerOperator(

@@ -37,13 +37,13 @@ exec "$@"
 """
 
 
-class Launch(NamedTuple):
+class ContainerLaunch(NamedTuple):
     command: list[str]
     """The words to put before the user's own."""
     variables: dict[str, str]
 
 
-def launch_for(program: str, config: WrapperConfig, folder: str) -> Launch:
+def launch_for(program: str, config: WrapperConfig, folder: str) -> ContainerLaunch:
     """How to wrap a command whose first word is `program`. gpucal is unpacked in `folder`, which must be writable.
 
     A command that is a Python starts us itself, and needs no shell in the image.
@@ -54,9 +54,9 @@ def launch_for(program: str, config: WrapperConfig, folder: str) -> Launch:
     values |= {f"{number:02}": part for number, part in enumerate(parts)}
     variables = {boot.PREFIX + name: value for name, value in values.items()}
     if re.fullmatch(r"python[\d.]*", PurePosixPath(program).name):
-        return Launch([program, "-c", _PYTHON_LINE], variables)
+        return ContainerLaunch([program, "-c", _PYTHON_LINE], variables)
     script = _SHELL_SCRIPT.format(prefix=boot.PREFIX, line=_PYTHON_LINE, probe=boot.PROBE, names=" ".join(variables))
-    return Launch([SHELL, "-c", script, "gpucal"], variables)
+    return ContainerLaunch([SHELL, "-c", script, "gpucal"], variables)
 
 
 def is_ours(variable: str) -> bool:

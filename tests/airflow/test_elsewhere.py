@@ -26,7 +26,7 @@ with DAG("untagged"):
 print(json.dumps({task.task_id: [is_chosen(task), works_here(task)] for task in tasks}))"""
     output = airflow.command(sys.executable, "-c", code).stdout
     assert json.loads(output.splitlines()[-1]) == {
-        **{task_id: [True, False] for task_id in ("in_a_pod", "in_a_container", "over_ssh")},
+        **{task_id: [True, False] for task_id in ("in_a_pod", "function_in_a_pod", "in_a_container", "over_ssh")},
         "gpus": [True, True],
         "cpus": [False, True],
     }

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from gpucal_flow.model.recording import Context
-from gpucal_flow.result import Profile, recording_of
+from gpucal_flow.report.text import log_text
+from gpucal_flow.result import Profile, recording_of, report_of, xcom_of
 from gpucal_flow.util.errors import GpucalError
 from gpucal_flow.wrapper import updates
 from gpucal_flow.wrapper.updates import UpdateReader, marked_lines, split_lines, unmarked
@@ -64,6 +65,18 @@ def test_a_pod_cannot_say_whose_profile_it_is_or_where_it_is_stored(document):
     for state in ("running", "finished"):
         reader, _ = read(b"".join(marked_lines({**document, "state": state, "context": context})))
         assert recording_of(reader.latest()).context == replace(TASK, image="mine")
+
+
+def test_a_pods_text_cannot_steer_the_terminal_or_the_log_and_its_own_report_is_not_used(document):
+    text = "\x1b[2J\n::group::<script>"
+    finding = {"id": "x", "status": "fail", "title": text, "message": text, "action": text}
+    sent = {**document, "state": "failed", "error": text, "findings": [finding], "report": {"headline": "theirs"}}
+    profile = read(b"".join(marked_lines(sent)))[0].latest()
+    log = log_text(report_of(profile))
+    assert "<script>" in log
+    assert "\x1b" not in log
+    assert "\n::group::" not in log
+    assert xcom_of(profile)["report"]["headline"] != "theirs"
 
 
 def test_a_node_whose_clock_is_behind_is_still_running(document):
