@@ -7,7 +7,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # An installed package has its bytecode. Without it, each process that a test or a benchmark starts compiles ours anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-fast test-slow test-gpu test-compat test-cluster bench chaos soak
+.PHONY: demo test pytest lint test-fast test-slow test-gpu test-compat test-cluster test-real bench chaos soak
 
 demo: .venv/.demo
 	@$(BIN)/python examples/demo.py
@@ -79,6 +79,23 @@ test-cluster: .compat/cluster/.installed
 .compat/cluster/.installed: $(PACKAGING)
 	test -d .compat/cluster || $(PYTHON) -m venv .compat/cluster
 	.compat/cluster/bin/pip install --quiet $(PINNED) playwright pytest pytest-timeout -e .
+	@touch $@
+
+# Needs micromamba, Chromium, and user namespaces for bubblewrap.
+test-real: .venv/.dev .compat/real/.installed .compat/fab/.installed
+	$(BIN)/pytest tests/real/pods.py tests/real/argo.py tests/real/datastore.py
+	$(BIN)/pytest -m 'not gpu' tests/multinode/test_real_jobs.py
+	.compat/fab/bin/pytest tests/cluster/fab_roles.py
+
+# This Python, with nothing installed, is the one in the pods' image.
+.compat/real/.installed: PINNED = kubernetes-server=1.34.3 etcd=3.4.16 seaweedfs=4.18 bubblewrap python=3.10
+.compat/real/.installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.compat/real --channel conda-forge $(PINNED)
+	@touch $@
+
+.compat/fab/.installed: $(PACKAGING)
+	test -d .compat/fab || $(PYTHON) -m venv .compat/fab
+	.compat/fab/bin/pip install --quiet 'apache-airflow[fab]==3.3.2' playwright pytest pytest-timeout psutil -e .
 	@touch $@
 
 $(BIN)/python:
