@@ -1,6 +1,7 @@
 """Work that failed, was killed or cannot be judged never looks like a pass, at any level."""
 
 import json
+import re
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -78,9 +79,12 @@ def test_its_card_has_nothing_green_even_if_it_was_drawn_before_the_end(page):
 @pytest.mark.browser
 def test_airflows_tab_takes_its_word_for_how_a_task_ended(page):
     page.set_content(render_page(card_of(FINISHED)))
-    page.add_script_tag(path=Path(gc.__file__).with_name("airflow") / "static" / "api.js")
+    static = Path(gc.__file__).with_name("airflow") / "static"
+    page.add_script_tag(path=static / "api.js")
+    # The rest of tab.js would poll Airflow.
+    page.add_script_tag(content=re.search(r"^function stateFor.*?^}", (static / "tab.js").read_text(), re.M | re.S)[0])
     for state, status in (("success", "pass"), ("failed", "fail"), ("up_for_retry", "fail")):
-        page.evaluate("state => showProfile(page.profile, stateFor(page.profile, {state, try_number: 1}, 1))", state)
+        page.evaluate("state => showProfile(page.profile, stateFor(page.profile, state))", state)
         assert (page.locator(f".answer.{status}").count(), page.errors) == (1, [])
 
 

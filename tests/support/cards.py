@@ -14,34 +14,13 @@ from tests.support import loops, multinode, nodes, simulation
 CONTEXT = Context("metaflow", "EmbedFlow/812/embed/3", 0, requested_gpus=4, price_per_hour=600)
 # Of 4 GPUs and 120 s, which cost $20.
 IDLE_LINES = [
-    IdleLine(
-        "flow.py",
-        48,
-        "embed",
-        "tokens = tokenizer(batch, padding=True)",
-        168,
-        7,
-        42,
-        "tokenize",
-        "Tokenizer.encode",
-        None,
-        [[30, 120]],
-    ),
-    IdleLine(
-        "flow.py",
-        31,
-        "embed",
-        "table = pq.read_table(url)",
-        96,
-        4,
-        24,
-        "download",
-        "pyarrow.parquet.read_table",
-        None,
-        [[0, 24]],
-    ),
-    IdleLine("data.py", 9, "decode", None, 12, 0.5, 3, "decode", "PIL.Image.open", "flow.py:46", [[30, 60], [90, 120]]),
-    IdleLine("flow.py", 60, "embed", "torch.save(vectors, path)", 8, 0.33, 2, "save", "torch.save", None, [[118, 120]]),
+    IdleLine(file, line, "embed", text, 4 * idle_s, idle_s / 6, idle_s, kind, call, spans_s=spans_s)
+    for file, line, text, idle_s, kind, call, spans_s in (
+        ("flow.py", 48, "tokens = tokenizer(batch, padding=True)", 42, "tokenize", "Tokenizer.encode", [[30, 120]]),
+        ("flow.py", 31, "table = pq.read_table(url)", 24, "download", "pyarrow.parquet.read_table", [[0, 24]]),
+        ("data.py", 9, None, 3, "decode", "PIL.Image.open", [[30, 60], [90, 120]]),
+        ("flow.py", 60, "torch.save(vectors, path)", 2, "save", "torch.save", [[118, 120]]),
+    )
 ]
 _WAITING = [Frame("torch/distributed/distributed_c10d.py", 2935, "all_reduce"), Frame("train.py", 88, "step", True)]
 _STUCK = [Frame("queue.py", 171, "get"), Frame("train.py", 61, "next_batch", True), Frame("train.py", 86, "step", True)]

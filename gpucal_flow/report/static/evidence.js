@@ -2,12 +2,12 @@
 
 const MAX_ROWS_SHOWN = 3;
 
-function withRestFolded(key, noun, rows, list) {
-  const later = rows.slice(MAX_ROWS_SHOWN);
-  return [list(rows.slice(0, MAX_ROWS_SHOWN)), later.length > 0 && fold(key, `${later.length} more ${noun}${later.length > 1 ? "s" : ""}`, list(later))];
+function withRestFolded(key, noun, rows, maxShown, list) {
+  const later = rows.slice(maxShown);
+  return [list(rows.slice(0, maxShown)), later.length > 0 && fold(key, `${later.length} more ${noun}${later.length > 1 ? "s" : ""}`, list(later))];
 }
 
-function idleLines(lines) {
+function idleLines(lines, maxShown) {
   const rows = lines.map((line) => html("li", { "data-key": line.place },
     html("code", { class: "place" }, line.place),
     html("span", { class: "source" }, html("code", {}, line.text), " ", html("span", { class: "muted" }, line.about)),
@@ -16,7 +16,7 @@ function idleLines(lines) {
     whenStrip(line.when)));
   return rows.length > 0 && html("div", { class: "idle-lines" },
     html("div", { class: "caption" }, html("h3", {}, "While they idled, your code was at"), html("span", { class: "muted" }, "when, from start to end")),
-    withRestFolded("idle lines", "line", rows, (some) => html("ol", {}, some)));
+    withRestFolded("idle lines", "line", rows, maxShown, (some) => html("ol", {}, some)));
 }
 
 function whenStrip(shares) {
@@ -31,7 +31,7 @@ function stacksOf(stacks) {
   const rows = stacks.map((group) => fold(`stack ${group.who}`,
     [html("b", { class: group.is_culprit ? "culprit" : null }, group.who, group.is_culprit && " (culprit)"), " ", html("code", {}, group.where)],
     html("pre", { tabindex: 0 }, group.frames.join("\n"))));
-  return rows.length > 0 && html("div", { class: "stacks" }, html("h3", {}, "Where it is stuck"), withRestFolded("stacks", "stack", rows, (some) => some));
+  return rows.length > 0 && html("div", { class: "stacks" }, html("h3", {}, "Where it is stuck"), withRestFolded("stacks", "stack", rows, MAX_ROWS_SHOWN, (some) => some));
 }
 
 function barOf({ title, parts }) {

@@ -50,7 +50,7 @@ function leadNote([note]) {
 }
 
 // One verdict a screen: beside it, each of the others is a line that opens.
-function otherNotes(notes) {
+function otherNotes(notes, maxShown = MAX_NOTES_SHOWN) {
   const hasLead = notes[0]?.in_headline;
   const others = notes.map((note, place) => {
     const title = [html("b", {}, note.title), note.cost && html("span", { class: "muted" }, ` \u00b7 ${note.cost}`)];
@@ -58,8 +58,9 @@ function otherNotes(notes) {
     if (place === 0) return !hasLead && html("div", { class: "note" }, sign(note.status), html("div", {}, title, " ", body));
     return fill(fold(`note ${note.title.replace(/[\d.,]+/g, "")}`, [sign(note.status), " ", title], html("div", {}, body)), { class: "note" }, []);
   });
-  const later = others.slice(MAX_NOTES_SHOWN);
-  return [others.slice(0, MAX_NOTES_SHOWN), later.length > 0 && fold("notes", `${later.length} more`, later)];
+  const [later, gravest] = [others.slice(maxShown), notes[maxShown]];
+  const more = gravest && [sign(gravest.status), ` ${later.length} more: `, gravest.title, later.length > 1 && ", \u2026"];
+  return [others.slice(0, maxShown), gravest && fold("notes", more, later)];
 }
 
 function sectionBody({ title, columns, rows, code, links = [] }) {

@@ -91,16 +91,17 @@ function redraw() {
 
 // The verdict with its cost and its fix; then the figures and the evidence; then all else, a line each.
 function firstScreen({ report, error }) {
-  const { notes, next_time: advice } = report;
+  const { notes, stacks = [], idle_lines: lines = [], next_time: advice } = report;
+  const hasEvidence = stacks.length + lines.length > 0;
   return answer(report,
     leadNote(notes),
     error && html("p", { class: "error" }, `It ended with ${error}`),
     tilesOf(report.tiles),
-    stacksOf(report.stacks ?? []),
-    idleLines(report.idle_lines ?? []),
+    stacksOf(stacks),
+    idleLines(lines, stacks.length ? 1 : MAX_ROWS_SHOWN),
     barOf(report.memory_bar ?? { title: report.phases_title ?? "The mean step", parts: report.phases ?? [] }),
     html("div", { class: "others" },
-      otherNotes(notes),
+      otherNotes(notes, hasEvidence && notes.length > 2 ? 1 : MAX_NOTES_SHOWN),
       advice && fold("next", [html("b", {}, "Next time: "), advice.sentence], sectionBody(advice.details))));
 }
 
