@@ -65,7 +65,7 @@ class ProgressCheck:
     def _look(self, now_s: float, gpus: GpuState) -> None:
         activity = self._activity
         self._moved(activity.look(now_s, min(self._wait_s(_WHILE_QUIET), _MAX_ANSWER_S), gpus.spin_s == now_s))
-        if not (gpus.is_clearly_a_spin or activity.is_distributed):
+        if not (gpus.is_clearly_a_spin or activity.is_distributed or activity.is_plainly_waiting):
             self._moved(gpus.spin_s)
         if gpus.is_unknown and not activity.is_plainly_waiting:  # it may be waiting for one long kernel
             self._moved(now_s)

@@ -1,8 +1,9 @@
 """Whether a task's processes are getting anywhere: by their stacks, and by the CPU, memory and files that they use."""
 
+import contextlib
 import math
+import operator
 import os
-import threading
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,16 +13,18 @@ from gpucal_flow.watchdog import stack_requests
 from gpucal_flow.watchdog.evidence import Place
 from gpucal_flow.watchdog.stack_requests import Answer
 from gpucal_flow.watchdog.task_processes import TaskProcesses, stat_of
+from gpucal_flow.workload.boot.gpucal_stacks import our_threads
 
-# Each is a rate, and the least between two looks. Polling, heartbeats and logging stay well below them.
-_MIN_CORES, _MIN_CPU_S = 0.15, 0.06
-_MIN_BYTES_S, _MIN_BYTES = 100 * 1024, 256 * 1024
-_MIN_GROWTH_BYTES = 4 * 2**20
+# Polling, heartbeats and logging stay well below these rates. CPU time comes in ticks of 10 ms, so a rate needs a span.
+_MIN_CORES, _MIN_BYTES_S, _MIN_SPAN_S = 0.15, 100 * 1024, 0.4
+_MIN_BYTES, _MIN_GROWTH_BYTES = 256 * 1024, 4 * 2**20
 # A wait that polls is now and then seen between two polls, so a thread has moved once it was elsewhere in 2 looks of 4.
 _LOOKS, _MIN_ELSEWHERE = 4, 2
 _MIN_UNANSWERED = 2
 # Where a thread waits for another thread or process, and so for no GPU.
 _WAITS = ("/threading.py", "/queue.py", *(f"/multiprocessing/{m}.py" for m in ("connection", "queues", "synchronize")))
+# Where a thread wakes because data has come. The kernel's count of bytes read leaves out recv(2).
+_NETWORK = ("/socket.py", "/ssl.py", "/asyncio/base_events.py")
 _OWN_CPU, _CHILDRENS_CPU, _RESIDENT = slice(11, 13), slice(13, 15), 21
 
 
@@ -30,6 +33,8 @@ class _Counters(NamedTuple):
     ended_childrens_cpu_s: float = 0.0
     moved_bytes: float = 0.0
     main_thread_read_bytes: float = 0.0
+    main_thread_written_bytes: float = 0.0
+    main_thread_wakes: float = 0.0
     resident_bytes: float = 0.0
 
 
@@ -56,8 +61,7 @@ class SeenProcess:
     parent: int | None
     facts: dict[str, int]
     usage: _Counters = field(default_factory=_Counters)
-    used: _Counters = field(default_factory=_Counters)
-    """Since the look before."""
+    """At the start of the span that is being measured."""
     answer: Answer | None = None
     unanswered: int = 0
     threads: dict[int | None, _Thread] = field(default_factory=dict)
@@ -66,13 +70,25 @@ class SeenProcess:
     def is_python(self) -> bool:
         return bool(self.answer or self.unanswered)
 
+    def is_talking(self, used: _Counters, is_distributed: bool) -> bool:
+        """Whether its main thread is in a slow download, one request after another, or a loop that reports progress.
+
+        Where ranks may be waiting, a launcher's or a stuck rank's log lines must not hide that.
+        """
+        if self.answer is None:
+            return False
+        is_receiving = any(place.path.endswith(_NETWORK) for place in self.answer.main[:2]) and used.main_thread_wakes
+        return bool(
+            is_receiving or used.main_thread_read_bytes or (used.main_thread_written_bytes and not is_distributed)
+        )
+
 
 class ProcessActivity:
     def __init__(self, task: TaskProcesses, includes_root: bool, reads_stacks: bool) -> None:
         self._task, self._includes_root, self._reads_stacks = task, includes_root, reads_stacks
         self.processes: dict[int, SeenProcess] = {}
         self.looks = 0
-        self._looked_s = 0.0
+        self._span_began_s = 0.0
 
     @property
     def is_distributed(self) -> bool:
@@ -81,8 +97,9 @@ class ProcessActivity:
 
     @property
     def is_plainly_waiting(self) -> bool:
-        """Whether a rank is in a collective, or every process waits for another: not for a GPU, whatever it does."""
-        stacks = [process.answer.main for process in self.processes.values() if process.answer]
+        """Whether a rank is in a collective, or every thread waits for another: not for a GPU, whatever it does."""
+        answers = [process.answer for process in self.processes.values() if process.answer]
+        stacks = [stack for answer in answers for stack in (answer.main, *answer.others.values())]
         if any(place.path.endswith("/distributed_c10d.py") for stack in stacks for place in stack):
             return True
         return bool(stacks) and all(any(place.path.endswith(_WAITS) for place in stack[:2]) for stack in stacks)
@@ -114,32 +131,36 @@ class ProcessActivity:
         }
         answers = stack_requests.ask(parents, timeout_s) if self._reads_stacks else {}
         moved_s = [_note(self.processes[pid], answer, now_s) for pid, answer in answers.items()]
-        self.read_usage()
-        if self.looks and self._is_at_work(now_s - self._looked_s, gpus_spin):
-            moved_s.append(now_s)
-        self.looks, self._looked_s = self.looks + 1, now_s
-        return max(moved_s, default=-math.inf)
+        usage, span_s = self._usage(), now_s - self._span_began_s
+        is_at_work = self.looks and self._is_at_work(usage, max(span_s, _MIN_SPAN_S), gpus_spin)
+        if is_at_work or not self.looks or span_s >= _MIN_SPAN_S:
+            self._span_began_s = now_s
+            self.measure_from_now(usage)
+        self.looks += 1
+        return now_s if is_at_work else max(moved_s, default=-math.inf)
 
-    def read_usage(self) -> None:
-        for pid, process in self.processes.items():
-            before, process.usage = process.usage, _usage(pid) or process.usage
-            process.used = _Counters(*(now - then for now, then in zip(process.usage, before, strict=True)))
+    def measure_from_now(self, usage: dict[int, _Counters] | None = None) -> None:
+        for pid, counters in (usage or self._usage()).items():
+            self.processes[pid].usage = counters
 
-    def _is_at_work(self, seconds: float, gpus_spin: bool) -> bool:
+    def _usage(self) -> dict[int, _Counters]:
+        return {pid: _usage(pid, process.answer) or process.usage for pid, process in self.processes.items()}
+
+    def _is_at_work(self, usage: dict[int, _Counters], seconds: float, gpus_spin: bool) -> bool:
         """One long compiled call is work, unless it holds the GIL or others wait: waiting for a GPU uses a CPU too."""
-        processes, min_cpu_s = self.processes.values(), max(_MIN_CORES * seconds, _MIN_CPU_S)
-        ranks = [self.processes[pid] for pid in self.ranks().values()]
-        a_rank_waits = self.is_distributed and any(rank.used.cpu_s < min_cpu_s for rank in ranks)
-        has_stacks = any(process.is_python for process in processes)
-        for process in processes:
-            used = process.used
-            is_held = process.unanswered >= _MIN_UNANSWERED
-            may_spin = (gpus_spin or a_rank_waits or is_held) if process.is_python else gpus_spin and not has_stacks
+        uses = {pid: _Counters(*map(operator.sub, now, self.processes[pid].usage)) for pid, now in usage.items()}
+        min_cpu_s, is_distributed = _MIN_CORES * seconds, self.is_distributed
+        a_rank_waits = is_distributed and any(uses[pid].cpu_s < min_cpu_s for pid in self.ranks().values())
+        has_stacks = any(process.is_python for process in self.processes.values())
+        for pid, process in self.processes.items():
+            used, is_held = uses[pid], process.unanswered >= _MIN_UNANSWERED
+            may_be_a_rank = not has_stacks or ("RANK" in process.facts and process.parent not in self.processes)
+            may_spin = (gpus_spin or a_rank_waits or is_held) if process.is_python else gpus_spin and may_be_a_rank
             if (
                 used.ended_childrens_cpu_s + (0 if may_spin else used.cpu_s) >= min_cpu_s
                 or used.moved_bytes >= max(_MIN_BYTES_S * seconds, _MIN_BYTES)
                 or used.resident_bytes >= _MIN_GROWTH_BYTES
-                or (process.answer and used.main_thread_read_bytes > 0)  # a slow download, or one request after another
+                or process.is_talking(used, is_distributed)
             ):
                 return True
         return False
@@ -159,19 +180,21 @@ def _note(process: SeenProcess, answer: Answer | None, now_s: float) -> float:
     return now_s if was_held else moved_s
 
 
-def _usage(pid: int) -> _Counters | None:
-    """In our own process, without our own threads."""
+def _usage(pid: int, answer: Answer | None) -> _Counters | None:
+    """Without gpucal's own threads."""
     if len(stat := stat_of(pid)) <= _RESIDENT:
         return None
     parts = [str(pid)]
-    if pid == os.getpid():
-        ours = {str(thread.native_id) for thread in threading.enumerate() if thread.name.startswith("gpucal")}
-        parts = [f"{pid}/task/{name}" for name in os.listdir(f"/proc/{pid}/task") if name not in ours]  # noqa: PTH208
-    tick_s = 1 / os.sysconf("SC_CLK_TCK")
+    if ours := our_threads() if pid == os.getpid() else answer and answer.our_threads:
+        with contextlib.suppress(OSError):
+            parts = [f"{pid}/task/{tid}" for tid in os.listdir(f"/proc/{pid}/task") if int(tid) not in ours]  # noqa: PTH208
+    tick_s, main_thread = 1 / os.sysconf("SC_CLK_TCK"), read_table(f"/proc/{pid}/task/{pid}/io", "rchar|wchar")
     return _Counters(
         sum(int(ticks) for part in parts for ticks in stat_of(part)[_OWN_CPU]) * tick_s,
         sum(map(int, stat[_CHILDRENS_CPU])) * tick_s,
         sum(sum(read_table(f"/proc/{part}/io", "rchar|wchar").values()) for part in parts),
-        read_table(f"/proc/{pid}/task/{pid}/io", "rchar").get("rchar", 0),
+        main_thread.get("rchar", 0),
+        main_thread.get("wchar", 0),
+        sum(read_table(f"/proc/{pid}/status", "voluntary_ctxt_switches").values()),
         int(stat[_RESIDENT]) * os.sysconf("SC_PAGE_SIZE"),
     )

@@ -42,7 +42,7 @@ def take_snapshot(activity: ProcessActivity, start_s: float, may_force: bool = T
     asked = stack_requests.ask(answering, _ANSWER_S, WITH_COLLECTIVES)
     answers = {pid: answer for pid in answering if (answer := asked.get(pid) or processes[pid].answer)}
     answers |= stack_requests.force(pid for pid, one in processes.items() if one.unanswered and may_force)
-    activity.read_usage()  # or what it cost them to answer would look like work
+    activity.measure_from_now()  # or what it cost them to answer would look like work
     pids = activity.ranks()
     world_size = max((processes[pid].facts.get("WORLD_SIZE", 0) for pid in pids.values()), default=0)
     silent = [pid for pid, one in processes.items() if one.unanswered and "RANK" not in one.facts]

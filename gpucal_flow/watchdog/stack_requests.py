@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import re
-import signal
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -34,6 +33,7 @@ class Answer:
     flight_records: list[bytes]
     holds_gil: bool
     """It took faulthandler's handler to get this."""
+    our_threads: tuple[int, ...] = ()
 
 
 def ask(pids: Iterable[int], timeout_s: float, request: bytes = protocol.STACKS) -> dict[int, Answer | None]:
@@ -41,7 +41,8 @@ def ask(pids: Iterable[int], timeout_s: float, request: bytes = protocol.STACKS)
     asked = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            if (file := StackFile.of(pid)) and file.request(request):
+            if file := StackFile.of(pid):
+                file.request(request)
                 asked[pid] = file
     answers: dict[int, Answer | None] = dict.fromkeys(asked)
     deadline_s = time.monotonic() + timeout_s
@@ -61,8 +62,9 @@ def force(pids: Iterable[int]) -> dict[int, Answer]:
     files = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            if stat_of(pid)[:1] not in (["T"], ["t"]) and (file := StackFile.of(pid)):
-                file.wake()
+            is_stopped = stat_of(pid)[:1] in (["T"], ["t"])
+            if not is_stopped and (file := StackFile.of(pid)) and protocol.is_caught(pid, protocol.DUMP) is not False:
+                file.signal(protocol.DUMP)
                 files[pid] = file
     contents, deadline_s = dict[int, bytes](), time.monotonic() + 10 * _DUMP_S
     while files and time.monotonic() < deadline_s:  # that dump has no end mark
@@ -92,27 +94,18 @@ class StackFile:
                     return cls(pid, path, target, int(found[1]), int(found[2], 16))
         return None
 
-    def request(self, request: bytes) -> bool:
-        """Returns False if the work has taken the handler away, so that the signal would be dropped."""
-        status = f"/proc/{self.pid}/task/{self.thread}/status"
-        if protocol.has_signal(status, "SigCgt", signal.SIGURG) is False:
-            return False
-        content = self.read()
-        is_answered = not content or content.endswith(protocol.END)
-        is_blocked = protocol.has_signal(status, "SigBlk", protocol.END_THREAD)  # except within sigwait
-        is_waiting = is_answered if is_blocked is None else not is_blocked
-        if is_answered or is_waiting:
+    def request(self, request: bytes) -> None:
+        """An earlier request that is still unanswered stands for this one."""
+        if not (content := self.read()) or content.endswith(protocol.END):
             with self._opened() as number:
                 os.ftruncate(number, 0)
                 os.write(number, request)
-        if is_waiting:
-            self.wake()
-        return True
+            self.signal(protocol.WAKE)
 
-    def wake(self) -> None:
+    def signal(self, signal_number: int) -> None:
         """Signal our thread there, and no other: any other's system call would be interrupted."""
         number = _TGKILL.get(os.uname().machine)
-        if number is None or ctypes.CDLL(None).syscall(number, self.pid, self.thread, int(signal.SIGURG)):
+        if number is None or ctypes.CDLL(None).syscall(number, self.pid, self.thread, signal_number):
             raise ProcessLookupError
 
     def read(self) -> bytes:
@@ -127,7 +120,10 @@ class StackFile:
         threads = {int(ident, 16): tuple(_places(lines)) for ident, lines in _THREAD.findall(text)}
         main = threads.pop(self.main_ident, ())
         others = {ident: places for ident, places in threads.items() if places and not _is_ours(places)}
-        return Answer(main, others, facts_in(facts.decode(errors="replace")), records, protocol.FACTS not in content)
+        ours = tuple(map(int, re.findall(rb"OUR_THREAD=([0-9]{1,9})", facts)))
+        return Answer(
+            main, others, facts_in(facts.decode(errors="replace")), records, protocol.FACTS not in content, ours
+        )
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:

@@ -1,14 +1,17 @@
 """The watchdog as a process, for as long as the task's own process holds the GIL. `gil_timer.py` starts it.
 
-The task's sinks are out of its reach, so it has only the log.
+The task's sinks are out of its reach, so it has only the log, and a file for its verdict if it stops the work.
 """
 
 import contextlib
 import json
 import os
+import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
+from gpucal_flow.model.plain import to_plain
 from gpucal_flow.model.recorder import Detail
 from gpucal_flow.model.recording import Context
 from gpucal_flow.monitor.settings import Settings
@@ -17,23 +20,24 @@ from gpucal_flow.util.errors import warn
 from gpucal_flow.watchdog import stack_requests
 from gpucal_flow.watchdog.checks import ProgressCheck, news
 from gpucal_flow.watchdog.gpu_activity import GpuActivity
-from gpucal_flow.watchdog.stopping import GRACE_S, STOP_SIGNAL
-from gpucal_flow.watchdog.task_processes import TaskProcesses, end_processes, is_running
-from gpucal_flow.workload.boot.gpucal_stacks import has_signal
+from gpucal_flow.watchdog.stopping import GRACE_S
+from gpucal_flow.watchdog.task_processes import TaskProcesses, end_processes, is_running, watched_processes
+from gpucal_flow.watchdog.verdict import Verdict
+from gpucal_flow.workload.boot.gpucal_stacks import is_caught
 
 _ANSWER_S = 0.1
 
 
 def main(orders: str) -> None:
-    pid, held_s, requested_gpus, mark, options = json.loads(orders)
-    settings, task = Settings(**options), TaskProcesses(pid, mark)
+    pid, held_s, requested_gpus, stop, options = json.loads(orders)
+    settings = Settings(**options)
     if not _is_held(pid):  # it was only frozen for a while
         return
     monitor, gpus = Monitor(settings), GpuActivity(settings.interval_s)
     monitor.listeners.append(gpus.add)
     monitor.start()
     monitor.wait_until_read()
-    check = ProgressCheck(settings, gpus, task, includes_root=True)
+    check = ProgressCheck(settings, gpus, *watched_processes(pid))
     check.moved_s = -held_s
     while not check.verdict.stopped_on and _is_held(pid):
         monitor.catch_up()
@@ -47,7 +51,11 @@ def main(orders: str) -> None:
             time.sleep(_ANSWER_S)  # in short naps: whoever reads the task's log waits for us to close it
     monitor.stop()
     if check.verdict.stopped_on:
-        _stop(task)
+        (mark, path, origin_s), verdict = stop, check.verdict
+        if verdict.hang:  # onto the task's clock
+            start_s = max((verdict.hang.start_s or 0) + monitor.origin_s - origin_s, 0)
+            verdict = replace(verdict, hang=replace(verdict.hang, start_s=round(start_s, 3)))
+        _stop(TaskProcesses(pid, mark), verdict, Path(path))
     elif check.verdict.is_hung and is_running(pid):
         warn("the work has moved again")
 
@@ -56,13 +64,18 @@ def _is_held(pid: int) -> bool:
     return stack_requests.ask([pid], _ANSWER_S) == {pid: None} and is_running(pid)
 
 
-def _stop(task: TaskProcesses) -> None:
-    """Many compiled calls return for a signal, and then the task can stop itself and keep its profile."""
+def _stop(task: TaskProcesses, verdict: Verdict, verdict_path: Path) -> None:
+    """Many compiled calls return for Ctrl-C, and then the task can stop itself and keep its profile."""
+    is_left = False
     with contextlib.suppress(OSError):
-        if has_signal(f"/proc/{task.root}/status", "SigCgt", STOP_SIGNAL):
-            os.kill(task.root, STOP_SIGNAL)
+        with verdict_path.open("x") as file:
+            json.dump(to_plain(verdict), file)
+        is_left = True
+        if is_caught(task.root, signal.SIGINT):
+            os.kill(task.root, signal.SIGINT)
     deadline_s = time.monotonic() + GRACE_S / 2
-    while _is_held(task.root):
-        if time.monotonic() > deadline_s:
-            end_processes((), lambda: {*task.parents(), *filter(is_running, [task.root])}, 0, GRACE_S / 2)
-            return
+    while is_running(task.root) and verdict_path.exists() and time.monotonic() < deadline_s:
+        time.sleep(_ANSWER_S)
+    if not is_left or verdict_path.exists():  # the task takes the file
+        verdict_path.unlink(missing_ok=True)
+        end_processes((), lambda: {*task.parents(), *filter(is_running, [task.root])}, 0, GRACE_S / 2)

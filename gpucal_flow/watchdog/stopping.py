@@ -1,39 +1,48 @@
 """Ends work that `stop_on` has given up on: its processes, and then whatever of it runs in this one."""
 
 import contextlib
+import ctypes
+import json
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
+from pathlib import Path
 
+from gpucal_flow.model.plain import from_plain
 from gpucal_flow.processes.threads import start_with_signals_blocked
 from gpucal_flow.watchdog.task_processes import TaskProcesses, end_processes
-from gpucal_flow.watchdog.verdict import STOPPED_EXIT_CODE, WorkStoppedError
+from gpucal_flow.watchdog.verdict import STOPPED_EXIT_CODE, Verdict
 
-STOP_SIGNAL = 58  # a real-time signal that nothing is known to use
 GRACE_S = 10.0
 """For the work in this process to unwind, and for a launcher to stop its workers."""
 _FINISH_S = 30.0
 
 
 class Stopper:
-    """Made before the work starts, on its thread. `why` gives the error's message, from where that thread stands."""
+    """Made before the work starts, on its thread."""
 
-    def __init__(self, is_command: bool, spares_older: bool, why: Callable[[FrameType | None], str]) -> None:
-        self._is_command, self._why = is_command, why
+    def __init__(self, is_command: bool, spares_older: bool) -> None:
+        self._is_command, self._thread = is_command, threading.get_ident()
         self._variable = f"GPUCAL_STOP_{os.urandom(8).hex()}"
         self.mark = f"{self._variable}=1"
+        self.verdict_path = Path(os.environ.get("TMPDIR") or "/tmp", self._variable)
+        """Where the standby process leaves its verdict, if it is the one to stop the work."""
         self._task = TaskProcesses(os.getpid(), self.mark)
         self._spared = set(self._task.parents()) if spares_older else set()
         os.environ[self._variable] = "1"
         self._unwound, self._others_ended = threading.Event(), threading.Event()
-        self._may_raise = self._has_handler = False
-        # Only a Python handler can raise in a thread that waits in a system call. The user has asked for this one.
-        if not is_command and threading.current_thread() is threading.main_thread():
-            self._may_raise = self._has_handler = True
-            self._handler_before = signal.signal(STOP_SIGNAL, self._raise)
+        self._may_interrupt = not is_command
+
+    def standbys_verdict(self) -> Verdict | None:
+        """Once, if it has left one. It has interrupted the work itself."""
+        with contextlib.suppress(OSError, ValueError):
+            verdict = from_plain(Verdict, json.loads(self.verdict_path.read_text()))
+            self._may_interrupt = False
+            self.verdict_path.unlink()
+            return verdict
+        return None
 
     def note_processes(self) -> dict[int, int]:
         """By PID, the parent of each process that a stop would end. One that is noted is found even as an orphan."""
@@ -46,8 +55,8 @@ class Stopper:
         """From the watchdog's thread. If the work does not unwind, this calls `finish` and ends the process."""
         try:
             parents = self.note_processes()
-            if self._may_raise:
-                signal.pthread_kill(threading.main_thread().ident or 0, STOP_SIGNAL)
+            if self._may_interrupt:
+                _interrupt(self._thread)
             deadline_s = time.monotonic() + GRACE_S
             launchers = {pid for pid, parent in parents.items() if parent not in parents}
             if survivors := self._end(launchers):
@@ -63,23 +72,15 @@ class Stopper:
             self._exit()
         self._outwait_stuck_threads()
 
-    def close(self, has_stopped: bool) -> None:
+    def close(self) -> None:
         """The work has returned."""
-        self._may_raise = False
+        self._may_interrupt = False
         self._unwound.set()
         os.environ.pop(self._variable, None)
-        if self._has_handler and not has_stopped:  # or the signal may be on its way
-            with contextlib.suppress(ValueError, TypeError):
-                signal.signal(STOP_SIGNAL, self._handler_before)
 
     def wait_for_others(self) -> None:
         """Until `stop` has ended the other processes."""
         self._others_ended.wait(_FINISH_S)
-
-    def _raise(self, number: int, frame: FrameType | None) -> None:
-        if self._may_raise:
-            self._may_raise = False
-            raise WorkStoppedError(self._why(frame))
 
     def _outwait_stuck_threads(self) -> None:
         """Python does not exit until every thread has ended, and one of the work's may never."""
@@ -98,3 +99,17 @@ class Stopper:
         self._spared = set()
         self._end(set())
         os._exit(STOPPED_EXIT_CODE)
+
+
+def _interrupt(thread: int) -> None:
+    """Raise KeyboardInterrupt in that thread, which `except Exception` does not swallow, with no handler of ours.
+
+    An asynchronous exception waits for the thread's next bytecode. Only a signal that has a Python handler ends a wait
+    in a system call, so one is borrowed: Python's own for SIGINT raises this error, and any other is cut short by it.
+    """
+    is_main = thread == threading.main_thread().ident
+    handled = [number for number in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(number))]
+    if not handled or signal.getsignal(handled[0]) is not signal.default_int_handler:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
+    if handled:
+        signal.pthread_kill(thread, handled[0])

@@ -24,6 +24,8 @@ class TaskProcesses:
     def __init__(self, root: int, mark: str | None = None) -> None:
         self.root, self._mark = root, mark
         self._tree = ProcessTree(root, PROC)
+        if root == os.getppid():  # the tree would take its reader for the sampler, and leave it out
+            self._tree.pids.add(os.getpid())
 
     def parents(self) -> dict[int, int]:
         """By PID, each one's parent. The root is not among them. An orphan is kept once it has been seen."""
@@ -33,6 +35,16 @@ class TaskProcesses:
         while more := {pid for pid, parent in found.items() if parent in helpers} - helpers:
             helpers |= more
         return {pid: parent for pid, parent in found.items() if pid not in helpers}
+
+
+def watched_processes(pid: int) -> tuple[TaskProcesses, bool]:
+    """The processes whose progress is that of the task at `pid`, and whether their root is among them.
+
+    A rank that is profiled on its own waits for its launcher's other ranks, so it looks at those too.
+    """
+    launcher = int(stat_of(pid)[1])
+    is_rank, is_below_one = ("\0LOCAL_RANK=" in "\0" + read_text(PROC / f"{one}/environ") for one in (pid, launcher))
+    return (TaskProcesses(launcher), False) if is_rank and launcher and not is_below_one else (TaskProcesses(pid), True)
 
 
 def end_processes(

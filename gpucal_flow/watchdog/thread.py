@@ -4,13 +4,9 @@ import contextlib
 import json
 import os
 import threading
-import time
-import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
-from gpucal_flow.model.hang import Hang, Stack
 from gpucal_flow.model.recording import Context, Recording
 from gpucal_flow.monitor.settings import Settings
 from gpucal_flow.monitor.supervisor import Monitor
@@ -52,8 +48,7 @@ class TaskWatchdog:
         self._gpus = GpuActivity(settings.interval_s)
         monitor.listeners.append(self._gpus.add)
         self._held_s = max(patience_s(settings) / 2, _MIN_HELD_S)
-        self._checked_s = 0.0
-        self._ending, self._deciding = threading.Event(), threading.RLock()
+        self._ending, self._deciding = threading.Event(), threading.Lock()
         self._answers = False
         self._timer: GilTimer | None = None
         self._stopper: Stopper | None = None
@@ -64,12 +59,13 @@ class TaskWatchdog:
             from gpucal_flow.watchdog.stopping import Stopper
 
             # A block is a part of its program, whose earlier children are not the block's to end.
-            self._stopper = Stopper(self._is_command, not context.orchestrator, self._why_stopped)
+            self._stopper = Stopper(self._is_command, not context.orchestrator)
         if not self._is_command and (settings.stacks or settings.stop_on):
             gpucal_stacks.start()
             self._answers = True
             options = {name: getattr(settings, name) for name in _STANDBY_OPTIONS}
-            orders = [os.getpid(), self._held_s, context.requested_gpus, self._stopper and self._stopper.mark, options]
+            stop = self._stopper and [self._stopper.mark, str(self._stopper.verdict_path), self._monitor.origin_s]
+            orders = [os.getpid(), self._held_s, context.requested_gpus, stop, options]
             with contextlib.suppress(OSError, ImportError, AttributeError):  # a static build of Python
                 from gpucal_flow.watchdog.gil_timer import GilTimer
 
@@ -87,7 +83,8 @@ class TaskWatchdog:
                 return
             self._ending.set()
             if self._stopper:
-                self._stopper.close(bool(self.verdict.stopped_on))
+                self._adopt_standbys_verdict()
+                self._stopper.close()
         if self._timer:
             self._timer.close()
         if self._answers:
@@ -108,14 +105,16 @@ class TaskWatchdog:
 
     def _keep_checking(self) -> None:
         from gpucal_flow.watchdog.checks import ProgressCheck, news
-        from gpucal_flow.watchdog.task_processes import TaskProcesses
+        from gpucal_flow.watchdog.task_processes import TaskProcesses, watched_processes
 
-        check = ProgressCheck(self._settings, self._gpus, TaskProcesses(os.getpid()), not self._is_command)
+        watched = (TaskProcesses(os.getpid()), False) if self._is_command else watched_processes(os.getpid())
+        check = ProgressCheck(self._settings, self._gpus, *watched)
         while not self.verdict.stopped_on:
             self._expect_turn_in(0)
             self._monitor.catch_up()
             check.run(recording := self._task.statistics())
             with self._deciding:
+                self._adopt_standbys_verdict()
                 if self._ending.is_set() or self.verdict.stopped_on:
                     return
                 before, self.verdict = self.verdict, check.verdict
@@ -130,24 +129,10 @@ class TaskWatchdog:
             if self.verdict.stopped_on or self._ending.wait(check.wait_s):
                 return
 
+    def _adopt_standbys_verdict(self) -> None:
+        if self._stopper and (verdict := self._stopper.standbys_verdict()):
+            self.verdict = verdict
+
     def _expect_turn_in(self, seconds: float) -> None:
-        self._checked_s = self._now_s()
         if self._timer:
             self._timer.set(seconds + self._held_s)
-
-    def _now_s(self) -> float:
-        return time.monotonic() - self._monitor.origin_s
-
-    def _why_stopped(self, frame: FrameType | None) -> str:
-        """In the work's thread, whose stack is all that is known here if it was the standby process that decided."""
-        from gpucal_flow.watchdog.evidence import Place, frames_of
-
-        with self._deciding:
-            if not self.verdict.stopped_on:
-                calls = traceback.walk_stack(frame) if self._settings.stacks else ()
-                frames = frames_of(Place(one.f_code.co_filename, line, one.f_code.co_name) for one, line in calls)
-                reason = min(self._settings.stop_on)
-                hang = Hang(round(self._checked_s, 3), holds_gil=True) if reason == "hang" else None
-                verdict = Verdict(hang, [Stack([], frames, "the task")] if frames else [])
-                self.verdict = verdict.stopping(reason, self._now_s() - self._checked_s)
-            return self.verdict.stop_message or ""

@@ -13,7 +13,7 @@ _WHY = {"hang": "it made no progress for {}", "idle": "its GPUs were idle for {}
 
 
 class WorkStoppedError(RuntimeError):
-    """Raised in work that `stop_on` ends. The message says why."""
+    """Raised by a block or a task that `stop_on` has ended. The message says why."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Job:
         self.check = ProgressCheck(Settings(**options), self.activity, self, includes_root=False)
         monkeypatch.setattr(stack_requests, "ask", lambda pids, *_: {pid: self.answer(pid) for pid in pids})
         monkeypatch.setattr(stack_requests, "force", lambda pids: {p: Answer(at(3), {}, {}, [], True) for p in pids})
-        monkeypatch.setattr(process_activity, "_usage", lambda pid: process_activity._Counters(**use(self.t_s)))
+        monkeypatch.setattr(process_activity, "_usage", lambda *_: process_activity._Counters(**use(self.t_s)))
 
     def parents(self):
         return {NO_SUCH_PID + rank: self.root for rank in range(len(self.stacks))}
@@ -108,7 +108,7 @@ def test_a_hang_is_said_when_its_time_is_up_and_not_before(job):
         {"gpus": [always(WORK)]},
         {"gpus": [always(IDLE), always(WORK)]},
         {"gpus": [lambda t_s: IDLE if t_s % 200 != 5 else WORK]},
-        {"gpus": [always(SPIN)]},
+        {"gpus": [always(SPIN)], "stacks": [always(at(7))]},
         {"gpus": [always(UNREAD)], "stacks": [always(at(7))]},
         {"gpus": [then(WORK, 50, None)], "stacks": [always(at(7))]},
         {"steps_until_s": 9999},
@@ -119,12 +119,14 @@ def test_a_hang_is_said_when_its_time_is_up_and_not_before(job):
         {"use": lambda t_s: {"moved_bytes": t_s * 2**20}},
         {"use": lambda t_s: {"resident_bytes": t_s * 2**20}},
         {"use": lambda t_s: {"main_thread_read_bytes": t_s}},
+        {"stacks": [always(at(7, ("socket.py", "readinto")))], "use": lambda t_s: {"main_thread_wakes": t_s}},
+        {"stacks": [always(at(7))], "use": lambda t_s: {"main_thread_written_bytes": t_s}},
         {"gpus": [always(IDLE), always(SPIN)], "stacks": [lambda t_s: at(t_s // 10 % 3), always(AT_A_BARRIER)]},
     ],
     ids=[
         *("one long kernel", "one GPU of two", "seldom bursts", "light work", "MIG", "readings stop", "steps"),
         *("a stack that moves", "long calls that return", "one compiled call", "a compiler", "a checkpoint"),
-        *("loading", "slow requests", "a rank that prepares"),
+        *("loading", "slow requests", "a slow download", "progress lines", "a rank that prepares"),
     ],
 )
 def test_healthy_long_work_is_never_a_hang(job, case):
@@ -141,8 +143,15 @@ def test_healthy_long_work_is_never_a_hang(job, case):
         {"use": lambda t_s: {"cpu_s": t_s / 50, "moved_bytes": 2000 * t_s}},
         {"stacks": [always(None)], "use": a_core},
         {"gpus": [then(WORK, 20, SPIN)], "use": a_core},
+        {"gpus": [always(SPIN)]},
+        {"use": lambda t_s: {"main_thread_wakes": t_s}},
+        {"stacks": [always(at(7, ("socket.py", "readinto")))]},
+        {"stacks": [always(at(7)), always(AT_A_BARRIER)], "use": lambda t_s: {"main_thread_written_bytes": t_s}},
     ],
-    ids=["no GPU", "MIG", "a wait that polls", "a heartbeat", "the GIL", "a peer on another node"],
+    ids=[
+        *("no GPU", "MIG", "a wait that polls", "a heartbeat", "the GIL", "a peer on another node"),
+        *("on a queue beside a spin", "a queue with a timeout", "a silent socket", "a rank that logs its wait"),
+    ],
 )
 def test_work_that_stands_still_is_a_hang(job, case):
     stuck = job(**{"gpus": [always(IDLE)], "stacks": [always(ON_A_QUEUE)]} | case, stop_on=("hang",))
@@ -169,6 +178,15 @@ def test_time_in_which_the_job_was_frozen_does_not_count(job):
     frozen.t_s += 3600
     assert not frozen.until(3750).is_hung
     assert frozen.until(4000).is_hung
+
+
+def test_a_process_with_a_fifth_of_a_core_is_at_work_however_often_it_is_looked_at(job):
+    starved = job([], [always(at(7))], use=lambda t_s: {"cpu_s": round(t_s / 5, 2)})
+    activity, moved_s = process_activity.ProcessActivity(starved, False, True), []
+    for tenth in range(20):
+        starved.t_s = tenth / 10
+        moved_s.append(activity.look(starved.t_s, 0, gpus_spin=False))
+    assert max(moved_s) >= 1.5
 
 
 def test_a_pause_that_ends_leaves_no_finding_and_no_stacks(job):

@@ -27,6 +27,9 @@ def idle_gpu(driver, tmp_path, monkeypatch):
     driver.set(0, **IDLE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # children would inherit its being ignored
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def script(code):
@@ -167,7 +170,7 @@ def test_a_stopped_block_raises_even_if_the_work_swallows_it_and_older_children_
                 worker = subprocess.Popen(["sleep", "9999"])
                 try:
                     queue.Queue().get()  # here
-                except Exception:
+                except BaseException:
                     pass
         except gc.WorkStoppedError:
             json.dump(watch.result.to_dict() | {{"codes": [older.poll(), worker.poll()]}}, open("profile.json", "w"))
@@ -177,6 +180,70 @@ def test_a_stopped_block_raises_even_if_the_work_swallows_it_and_older_children_
     assert (stored()["status"], stored()["codes"]) == ("fail", [None, -signal.SIGTERM])
     assert lines_of(stored()) == [([], line)] * stacks
     assert ("work.py" in log() + json.dumps(stored())) is stacks
+
+
+def test_a_stop_needs_no_handler_of_ours_and_gets_through_to_any_thread():
+    script("""
+        import queue, signal, threading, time, gpucal_flow as gc
+        def handlers():
+            return [signal.getsignal(number) for number in signal.valid_signals()]
+        def stuck(wait):
+            before = handlers()
+            try:
+                with gc.profile(hang_after_s=0.5, stop_on="hang"):
+                    assert handlers() == before
+                    while True:
+                        try:
+                            wait()
+                        except Exception:
+                            pass
+            except gc.WorkStoppedError:
+                print("STOPPED", flush=True)
+        stuck(queue.Queue().get)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # as in an Airflow task
+        signal.signal(signal.SIGTERM, lambda *_: print("HANDLED"))
+        stuck(lambda: time.sleep(9999))
+        threading.Thread(target=stuck, args=[lambda: time.sleep(0.1)]).start()
+    """)
+    with started(sys.executable, "work.py") as work:
+        assert work.wait() == 0
+    assert (log().count("STOPPED\n"), "HANDLED" in log()) == (3, False)
+
+
+def test_ranks_that_are_each_profiled_see_one_another():
+    """Rank 0 is not stopped while rank 1 gets a slow download, and names rank 1 once that is stuck."""
+    (line,) = script("""
+        import json, os, socket, subprocess, sys, threading, time
+        def barrier():
+            threading.Event().wait()
+        if "RANK" not in os.environ:
+            sending, receiving = socket.socketpair()
+            for rank in "01":
+                variables = os.environ | {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
+                subprocess.Popen([sys.executable, __file__], env=variables, stdin=receiving)
+            for _ in range(2):
+                sending.recv(1)
+            for _ in range(40):
+                sending.send(b"x")
+                time.sleep(0.1)
+            sending.close()
+            sys.exit(time.sleep(9999))
+        import gpucal_flow as gc
+        def alert(finding, profile):
+            if finding.id == "hang":
+                json.dump(profile.to_dict(), open("draft", "w"))
+                os.rename("draft", "profile.json")
+        link, is_first = socket.socket(fileno=0), os.environ["RANK"] == "0"
+        with gc.profile(hang_after_s=2, on_finding=alert if is_first else None):
+            link.send(b"x")
+            if is_first:
+                barrier()
+            link.makefile("rb").read()
+            threading.Event().wait()  # here
+    """)
+    with started(sys.executable, "work.py"):
+        wait_for(lambda: found(stored()), 60)
+    assert found(stored())["evidence"].items() >= {"culprit_ranks": "1", "line": line}.items()
 
 
 @pytest.mark.parametrize(
@@ -206,12 +273,18 @@ def test_work_that_will_not_unwind_ends_with_its_process_after_the_last_alert(wo
 )
 def test_a_task_that_holds_the_gil_itself_is_named_and_stopped_from_outside(work, code):
     (line,) = script(f"""
-        import re, gpucal_flow as gc
-        with gc.profile(interval=0.1, hang_after_s=1, stop_on="hang"):
-            {work}  # here
+        import json, re, gpucal_flow as gc
+        try:
+            with gc.profile(interval=0.1, hang_after_s=1, stop_on="hang") as watch:
+                {work}  # here
+        finally:
+            json.dump(watch.result.to_dict(), open("profile.json", "w"))
     """)
     with started(sys.executable, "work.py") as process:
         assert process.wait() == code
+    if code == 1:
+        assert (lines_of(stored()), stored()["hang"]["holds_gil"]) == ([([], line)], True)
+        assert 0 <= stored()["hang"]["start_s"] < stored()["duration_s"] - 1
     assert f"held the GIL throughout. Stacks: the task at work.py:{line}" in log()
 
 

@@ -1,9 +1,8 @@
 """Lets a task read this process's stacks, even while the work holds the GIL. Linux only.
 
-A thread sleeps in `sigwait`. A SIGURG sent to that thread alone wakes it, and it writes every stack to a file with no
-name. If it cannot get the GIL, a second SIGURG finds it outside `sigwait`, and faulthandler's C handler writes them.
-No thread of the work is interrupted, and faulthandler's one timer is left to the user. `watchdog/stack_requests.py`
-is the other end.
+A thread sleeps in `sigwait`. WAKE makes it write every stack to a file with no name. If it cannot get the GIL, DUMP
+makes faulthandler's C handler write them. Both signals are sent to that thread alone, so no thread of the work is
+interrupted. faulthandler's one timer is left to the user. `watchdog/stack_requests.py` is the other end.
 
 It is also loaded as a top-level module at the start of each child, so it imports only what is built in or loaded.
 """
@@ -24,7 +23,8 @@ FACTS, RECORDER, END = b"\nfacts ", b"\nrecorder ", b"\nend\n"
 # Below the numbers of `processes/descriptors.py`, and as unlikely to be reached by the work.
 _ROOM, _MAX_NUMBER = 80, 1024
 _STOP_S = 1.0
-END_THREAD = 57  # a real-time signal that nothing is known to use
+WAKE, DUMP = 57, 58
+"""Real-time signals that nothing is known to use. Go's runtime and sockets use SIGURG, and schedulers SIGUSR1."""
 _start_thread = _thread.start_new_thread
 
 _users = 0
@@ -32,13 +32,13 @@ _responder: _Responder | None = None
 
 
 def start() -> bool:
-    """Returns False if it could not, as where the work, or another copy of this module, has a use for SIGURG."""
+    """Returns False if it could not, as where the work, or another copy of this module, has a use for DUMP."""
     global _users, _responder
     _users += 1
     is_a_thread = isinstance(_start_thread, type(len))  # gevent's would be a greenlet, and stop all the others
-    if _responder is None and sys.platform == "linux" and is_a_thread and not signal.getsignal(signal.SIGURG):
+    if _responder is None and sys.platform == "linux" and is_a_thread and not signal.getsignal(DUMP):
         try:
-            _responder = None if has_signal("/proc/self/status", "SigCgt", signal.SIGURG) else _Responder()
+            _responder = None if is_caught("self", DUMP) else _Responder()
         except (OSError, RuntimeError, ImportError):
             return False
     return _responder is not None
@@ -54,10 +54,10 @@ def stop() -> None:
         responder.close()
 
 
-def has_signal(status_path: str, mask: str, number: int) -> bool | None:
-    """Whether a mask in a /proc status file, such as "SigCgt", has the signal. None if a sandbox leaves it out."""
-    with open(status_path, "rb") as status:  # noqa: PTH123
-        masks = [line.split()[1] for line in status if line.startswith(mask.encode())]
+def is_caught(process: int | str, number: int) -> bool | None:
+    """Whether the process has a handler for the signal, in Python or in C. None if a sandbox does not say."""
+    with open(f"/proc/{process}/status", "rb") as status:  # noqa: PTH123
+        masks = [line.split()[1] for line in status if line.startswith(b"SigCgt")]
     return bool(int(masks[0], 16) >> (number - 1) & 1) if masks else None
 
 
@@ -73,11 +73,11 @@ def _after_fork() -> None:
 
 class _Responder:
     def __init__(self) -> None:
-        self._number, self._identity = -1, (0, 0)
+        self._number, self._identity, self._is_ending = -1, (0, 0), False
         self._turn = _thread.allocate_lock()  # released when the thread has begun, and when it has ended
         self._turn.acquire()
         faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-        before = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - faults - {signal.SIGURG})
+        before = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - faults - {DUMP})
         try:
             self._thread = _start_thread(self._serve, ())
         finally:
@@ -86,35 +86,39 @@ class _Responder:
         try:
             self._number = _nameless_file(f"{NAME}-{self._tid}-{_thread.get_ident():x}")
             self._identity = _identity(self._number)
-            faulthandler.register(signal.SIGURG, self._number, all_threads=True)
+            faulthandler.register(DUMP, self._number, all_threads=True)
         except BaseException:
             self.end_thread()
             raise
 
     def end_thread(self) -> None:
-        signal.pthread_kill(self._thread, END_THREAD)
+        self._is_ending = True
+        signal.pthread_kill(self._thread, WAKE)
         self._turn.acquire(timeout=_STOP_S)
 
     def close(self) -> None:
-        if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:  # or we would remove a handler that the work has set
-            faulthandler.unregister(signal.SIGURG)
+        if signal.getsignal(DUMP) == signal.SIG_DFL:  # or we would remove a handler that the work has set
+            faulthandler.unregister(DUMP)
         if self._has_its_file():
             os.close(self._number)
 
     def _serve(self) -> None:
         self._tid = _thread.get_native_id()
         self._turn.release()
-        while signal.sigwait([signal.SIGURG, END_THREAD]) == signal.SIGURG:
+        while signal.sigwait([WAKE]) and not self._is_ending:
             try:  # noqa: SIM105
                 self._answer()
             except OSError:
                 pass
+        signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP])  # its handler is about to go
         self._turn.release()
 
     def _answer(self) -> None:
         if not self._has_its_file():
             return
-        request = os.pread(self._number, len(STACKS), 0)
+        request = os.pread(self._number, len(STACKS) + 1, 0)
+        if request not in (STACKS, WITH_COLLECTIVES):  # two watchdogs asked at once, and both have their answer
+            return
         faulthandler.dump_traceback(self._number, all_threads=True)
         rest = FACTS + _facts().encode() + (_flight_records() if request == WITH_COLLECTIVES else b"") + END
         if self._has_its_file():
@@ -157,7 +161,15 @@ def _facts() -> str:
         facts |= {"RANK": distributed.get_rank(), "WORLD_SIZE": distributed.get_world_size(), "IN_GROUP": 1}
     except Exception:  # noqa: BLE001 - not imported, half imported, or not initialised
         pass
-    return " ".join(f"{name}={value}" for name, value in facts.items() if str(value).isdecimal())
+    words = [*facts.items(), *(("OUR_THREAD", tid) for tid in our_threads())]
+    return " ".join(f"{name}={value}" for name, value in words if str(value).isdecimal())
+
+
+def our_threads() -> list[int]:
+    """The kernel's ids of gpucal's threads, if this process has a Session, whose own reading and writing is no work."""
+    threads = getattr(sys.modules.get("threading"), "enumerate", list)()
+    has_session = any(thread.name == "gpucal-watchdog" for thread in threads)
+    return [thread.native_id for thread in threads if has_session and thread.name.startswith("gpucal")]
 
 
 def _flight_records() -> bytes:
