@@ -196,6 +196,7 @@ class Session:
                 idle = self._job.look_at_stacks(settings.interval_s, self._monitor.devices)
                 self._monitor.listeners.append(idle.read)
                 self._monitor.awaits_a_pause = idle.is_resting
+                self._monitor.on_wake = idle.notice_a_stall
             self._job.start()
         with self.harmlessly("publish the GPU profile"):
             self._dispatcher.start(wait_for_sinks)

@@ -111,7 +111,7 @@ class TaskWatchdog:
         check = ProgressCheck(self._settings, self._gpus, *watched)
         while not self.verdict.stopped_on:
             self._expect_turn_in(0)
-            self._monitor.catch_up()
+            self._monitor.catch_up(for_good=False)
             check.run(recording := self._task.statistics())
             with self._deciding:
                 self._adopt_standbys_verdict()
