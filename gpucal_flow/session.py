@@ -148,8 +148,8 @@ class Session:
     @property
     def stop_error(self) -> WorkStoppedError | None:
         """Why `stop_on` has stopped the work, if it has."""
-        message = self._watchdog and self._watchdog.verdict.stop_message
-        return WorkStoppedError(message) if message and os.getpid() == self._pid else None
+        message = self._watchdog.stop_message() if self._watchdog and os.getpid() == self._pid else None
+        return WorkStoppedError(message) if message else None
 
     def raise_if_stopped(self, error: BaseException | None) -> None:
         """Stopped work fails for that reason, even if it swallowed the error or failed over its ended workers."""

@@ -24,8 +24,18 @@ MAX_DUMP_BYTES = 64 * 2**20
 _HEAD_BYTES = 4096
 _PICKLE = b"\x80"
 _KEYS = re.compile(rb"pg_config|pg_status|collective_seq_id|profiling_name|process_group")
-_RANK = (re.compile(r"(?i)rank[-_]?([0-9]+)"), re.compile(r"([0-9]+)[^0-9]*$"))
+_RANK = (re.compile(r"(?i)(?<!local.)(?<!node.)rank[-_]?([0-9]+)"), re.compile(r"([0-9]+)[^0-9]*$"))
 _NO_READINGS = Driver("disabled", detail="flight-recorder dumps hold no readings")
+_ALL_COMPLETED = (
+    "No rank waits in a collective",
+    "every collective that was entered has completed",
+    "If the job hung, it was outside a collective. Run it under gpucal run for each rank's stack.",
+)
+_NO_ENTRIES = (
+    "The flight recorder has no entries",
+    "no collective was recorded",
+    "Unless the job stopped before its first collective, the recorder was off: set TORCH_NCCL_TRACE_BUFFER_SIZE=2000.",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,8 @@ def load_dumps(folder: Path) -> Profile:
     hang = hang_of(None, states, groups, world_size)
     recording = Recording(context=Context(task=folder.absolute().name), driver=_NO_READINGS)
     if not any(state.waits_in for state in states):
-        return Profile(recording, [_no_hang(len(read), [rank for rank in range(world_size) if rank not in read])])
+        missing = [rank for rank in range(world_size) if rank not in read]
+        return Profile(recording, [_no_hang(len(read), missing, any(record.last for record in records))])
     # A rank that waits in nothing has left no sign of where it is.
     stacks = [read[state.rank][1] for state in states if state.waits_in and read[state.rank][1].frames]
     recording = replace(recording, state="failed", hang=hang, stacks=stacks_of(stacks, hang))
@@ -81,12 +92,11 @@ def _given_up(records: list[FlightRecord], groups: dict[str, list[int]]) -> list
     return states
 
 
-def _no_hang(count: int, missing: list[int]) -> Finding:
-    message = f"In {counted(count, 'dump')}, every collective that was entered has completed."
+def _no_hang(count: int, missing: list[int], has_entries: bool) -> Finding:
+    title, seen, action = _ALL_COMPLETED if has_entries else _NO_ENTRIES
+    message = f"In {counted(count, 'dump')}, {seen}."
     message += f" There is no dump from {rank_list(missing)}." if missing else ""
-    action = "If the job hung, it was outside a collective. Run it under gpucal run for each rank's stack."
     evidence: dict[str, float | str | None] = {"missing_ranks": ",".join(map(str, missing))} if missing else {}
-    title = "No rank waits in a collective"
     return Finding("flight-recorder", "unknown", title, message, action, evidence=evidence, topic="usage")
 
 

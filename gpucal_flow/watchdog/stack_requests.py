@@ -50,7 +50,11 @@ def ask(pids: Iterable[int], timeout_s: float, request: bytes = protocol.STACKS)
         time.sleep(_POLL_S)
         for pid, file in list(asked.items()):
             if (content := file.read()).endswith(protocol.END):
-                answers[pid] = asked.pop(pid).parsed(content)
+                if content.startswith((request, protocol.WITH_COLLECTIVES)):
+                    answers[pid] = asked.pop(pid).parsed(content)
+                else:  # the answer to another watchdog, which asked for less
+                    with contextlib.suppress(OSError):
+                        file.request(request)
     return answers
 
 
@@ -114,7 +118,7 @@ class StackFile:
         return b""
 
     def parsed(self, content: bytes) -> Answer:
-        stacks, _, rest = content.removesuffix(protocol.END).partition(protocol.FACTS)
+        stacks, _, rest = content.partition(protocol.END)[0].partition(protocol.FACTS)
         facts, *records = rest.split(protocol.RECORDER)
         text = stacks.decode(errors="replace") + "\n"
         threads = {int(ident, 16): tuple(_places(lines)) for ident, lines in _THREAD.findall(text)}

@@ -92,6 +92,12 @@ class TaskWatchdog:
         if self._stopper and self.verdict.stopped_on:
             self._stopper.wait_for_others()
 
+    def stop_message(self) -> str | None:
+        """Why the work was stopped, if it was."""
+        with self._deciding:
+            self._adopt_standbys_verdict()
+            return self.verdict.stop_message
+
     def _run(self, wait_s: float) -> None:
         try:
             if not self._ending.wait(wait_s):

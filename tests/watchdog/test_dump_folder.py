@@ -128,6 +128,11 @@ def test_a_collective_that_timed_out_still_shows_who_never_came(tmp_path):
     assert hang_in(write(tmp_path, dumps)).evidence == {"culprit_ranks": "3"}
 
 
+def test_a_recorder_that_was_off_is_no_sign_of_health(tmp_path):
+    (finding,) = gc.load(write(tmp_path, {0: dump(), 1: dump()}, "local_rank_0_rank_{}")).findings
+    assert (finding.status, "TORCH_NCCL_TRACE_BUFFER_SIZE" in finding.action) == ("unknown", True)
+
+
 def test_a_job_in_step_is_no_hang_although_its_batched_sends_are_never_marked(tmp_path):
     batch = [entry(1, "send 0->1", is_p2p=True), entry(1, "coalesced", "completed", is_p2p=True)]
     profile = gc.load(write(tmp_path, dict.fromkeys(range(3), dump(DONE, *batch))))

@@ -182,6 +182,22 @@ def test_a_stopped_block_raises_even_if_the_work_swallows_it_and_older_children_
     assert ("work.py" in log() + json.dumps(stored())) is stacks
 
 
+def test_a_child_that_lets_go_of_the_gil_is_heard_again():
+    script("""
+        import ctypes, os, signal
+        assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        signal.signal(signal.SIGURG, lambda *_: os._exit(3))
+        ctypes.PyDLL(None).read(os.open("gate", os.O_RDWR), ctypes.create_string_buffer(1), 1)
+        signal.pause()  # which any signal to this thread would end
+    """)
+    os.mkfifo("gate")
+    with started(*RUN, "--hang-after", "1", "--no-torch", "--", sys.executable, "work.py") as run:
+        wait_for(lambda: "has held the GIL" in log(), 60)
+        Path("gate").write_text("x")
+        wait_for(lambda: "work.py:6" in log() and not stored()["hang"]["holds_gil"], 60)
+        assert ("has moved again" in log(), run.poll()) == (True, None)
+
+
 def test_a_stop_needs_no_handler_of_ours_and_gets_through_to_any_thread():
     script("""
         import queue, signal, threading, time, gpucal_flow as gc
@@ -316,3 +332,14 @@ def test_a_hung_metaflow_step_stops_by_itself_with_its_stacks_on_the_card(tmp_pa
         assert (profile["status"], profile["stopped_on"]) == ("fail", "hang")
         assert found(profile)["evidence"]["file"] == "flow.py"
         assert [frame["function"] for frame in profile["stacks"][0]["frames"][:3]] == ["wait", "get", "start"]
+
+
+@pytest.mark.slow
+def test_a_metaflow_step_that_is_stuck_in_c_exits_with_its_stacks_on_the_card(tmp_path):
+    body = "lock = ctypes.create_string_buffer(64)\nfor _ in 'ab':\n    ctypes.CDLL(None).pthread_mutex_lock(lock)"
+    flow = Flow(
+        tmp_path, one_step("@gpu_profile(hang_after_s=1,stop_on='hang')", body, f"import ctypes\n{QUICK_GRACE}")
+    )
+    assert "exits with 124" in flow.run(succeeds=False)
+    card = flow.ask("get_cards(Task(f'F/{run.id}/start/1'))[0].get_data()['data']")
+    assert (card["status"], card["stopped_on"], card["stacks"][0]["frames"][0]["function"]) == ("fail", "hang", "start")

@@ -116,9 +116,7 @@ class _Responder:
     def _answer(self) -> None:
         if not self._has_its_file():
             return
-        request = os.pread(self._number, len(STACKS) + 1, 0)
-        if request not in (STACKS, WITH_COLLECTIVES):  # two watchdogs asked at once, and both have their answer
-            return
+        request = os.pread(self._number, len(STACKS), 0)
         faulthandler.dump_traceback(self._number, all_threads=True)
         rest = FACTS + _facts().encode() + (_flight_records() if request == WITH_COLLECTIVES else b"") + END
         if self._has_its_file():
@@ -167,7 +165,7 @@ def _facts() -> str:
 
 def our_threads() -> list[int]:
     """The kernel's ids of gpucal's threads, if this process has a Session, whose own reading and writing is no work."""
-    threads = getattr(sys.modules.get("threading"), "enumerate", list)()
+    threads = sys.modules["threading"].enumerate() if hasattr(sys.modules.get("threading"), "enumerate") else []
     has_session = any(thread.name == "gpucal-watchdog" for thread in threads)
     return [thread.native_id for thread in threads if has_session and thread.name.startswith("gpucal")]
 
