@@ -102,6 +102,8 @@ class Membership:
     end_s: float | None = None
     clock_offset_s: float = 0.0
     """How far its clock was found to be ahead of the first node's."""
+    profiles_started_at: list[datetime] = field(default_factory=list)
+    """The `started_at` of each of its own profiles, by which a history knows them."""
 
 
 @dataclass(frozen=True, kw_only=True)
