@@ -21,12 +21,12 @@ A result's attributes are its stored keys: [The stored profile](profile.md) desc
 """
 # By section: the package to import from, and its names. A name that is in no section goes under the last.
 SECTIONS = {
-    "Functions": ("gpucal_flow", "profile phase step check load compare estimate pick"),
+    "Functions": ("gpucal_flow", "profile phase step check load merge history compare estimate pick"),
     "Metaflow": ("gpucal_flow", "gpu_profile gpu_profile_all gpu_fleet"),
-    "Airflow": ("gpucal_flow.airflow", "GpuCheckOperator gpu_profile_task GpuFleetCheck"),
+    "Airflow": ("gpucal_flow.airflow", "GpuCheckOperator gpu_profile_task GpuFleetCheck GpuPodOperator"),
     "Types": (
         "gpucal_flow",
-        "Watch Profile Finding Totals Recommendation Device Summary Series Comparison Estimate Card Split Pick",
+        "Watch Profile Finding Totals Recommendation Device Summary Series Comparison RunHistory Estimate Card Split Pick",
     ),
 }
 _PARAM = re.compile(r"^:param (\w+): (.*(?:\n +.*)*)\n?", re.M)
