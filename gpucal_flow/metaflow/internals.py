@@ -284,7 +284,7 @@ def forward_to_deployed_tasks(mutator: Any, mutable_step: Any) -> None:
             _Forwarded(mutator).add_to(mutable_step)
 
 
-class Launch:
+class PendingAttempt:
     """An attempt that `flow.py run` is about to launch."""
 
     def __init__(self, cli_args: Any) -> None:
@@ -293,7 +293,7 @@ class Launch:
         self._metadata, self._has_catch = self._task.metadata.metadata_str(), self._task.error_retries > 0
 
     @classmethod
-    def of(cls, cli_args: Any) -> "Launch | None":
+    def of(cls, cli_args: Any) -> "PendingAttempt | None":
         with contextlib.suppress(*MOVED):
             return cls(cli_args)
         return None

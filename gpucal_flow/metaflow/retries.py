@@ -69,7 +69,7 @@ class RetryGate(internals.LaunchHook):
     name = "gpu_retry_by_cause"
 
     def runtime_step_cli(self, cli_args: Any, retry_count: int, max_user_code_retries: int, ubf_context: Any) -> None:
-        if 0 < retry_count <= max_user_code_retries and (launch := internals.Launch.of(cli_args)):
+        if 0 < retry_count <= max_user_code_retries and (launch := internals.PendingAttempt.of(cli_args)):
             launch.share_metadata_with_the_client()
             if (retry := Retry(launch.pathspec, retry_count)).is_pointless:
                 launch.give_up(retry.verdict.reason)

@@ -56,6 +56,7 @@ def test_with_reaches_every_deployed_step_of_a_flow_that_does_not_import_gpucal(
         add_job_queue(s3.url, "test")
     flow.environment |= {
         "AWS_ENDPOINT_URL": s3.url,
+        "KUBECONFIG": str(tmp_path / "no-cluster"),
         "METAFLOW_ECS_S3_ACCESS_IAM_ROLE": "arn:aws:iam::123456789012:role/test",
         "METAFLOW_ECS_FARGATE_EXECUTION_ROLE": "arn:aws:iam::123456789012:role/test",
         "METAFLOW_SFN_IAM_ROLE": "arn:aws:iam::123456789012:role/test",

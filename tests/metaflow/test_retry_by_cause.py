@@ -67,7 +67,8 @@ def test_what_would_repeat_runs_once_and_the_rest_keeps_its_retries(driver, tmp_
 def test_under_a_scheduler_the_retries_raise_the_first_error_without_the_body(driver, tmp_path):
     """Argo Workflows launches each retry itself, which is what `run` does once our hook finds nothing that it knows."""
     before = (
-        FAILURES + "    from gpucal_flow.metaflow import internals\n    internals.Launch.of = lambda cli_args: None"
+        FAILURES
+        + "    from gpucal_flow.metaflow import internals\n    internals.PendingAttempt.of = lambda cli_args: None"
     )
     flow = Flow(tmp_path, one_step(BY_CAUSE, "work(OOM)", before))
     flow.run(succeeds=False)

@@ -65,18 +65,18 @@ def was_retried(handled: list[TracebackFrame], later: list[TracebackFrame]) -> b
 
 def error_reports(text: str, *, is_message: bool = False) -> list[ErrorReport]:
     """The errors, in the order in which they ended. With `is_message`, the text is one exception's type and message."""
-    readers: dict[str, _Reader] = {}
+    readers: dict[str, _OutputParser] = {}
     for number, whole in enumerate(re.sub(_COLOUR, "", text).splitlines()):
         prefix = re.match(_PROCESS, whole[:MAX_LINE_CHARS])
         process = (prefix["rank"] or prefix[0]) if prefix else ""
         if process not in readers:
-            readers[process] = _Reader(process, is_message)
+            readers[process] = _OutputParser(process, is_message)
         readers[process].read(whole[prefix.end() if prefix else 0 : MAX_LINE_CHARS].rstrip(), number)
     reports = (report for reader in readers.values() for report in reader.reports if report.lines)
     return sorted(reports, key=lambda report: report.ended_at)
 
 
-class _Reader:
+class _OutputParser:
     """Follows the lines of one process."""
 
     def __init__(self, process: str, is_message: bool) -> None:
