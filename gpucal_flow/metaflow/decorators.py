@@ -9,7 +9,7 @@ from metaflow.exception import MetaflowException
 from gpucal_flow.health.check.criteria import resolve_criteria
 from gpucal_flow.metaflow import internals, resources, shipping
 from gpucal_flow.metaflow.options import DecoratorSignature, Options, importable_name, parse_options, shipped_config
-from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuWatch
+from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuStop, GpuWatch
 from gpucal_flow.monitor.sampler_process import SHIPPED_BINDING, binding_path
 from gpucal_flow.storage.metaflow_tasks import CARD_TYPE
 from gpucal_flow.util.arguments import as_path
@@ -111,6 +111,8 @@ def _attach(decorator: str, step: Any, args: Sequence[Any], kwargs: Mapping[str,
         from gpucal_flow.metaflow.retries import RetryGate
 
         RetryGate().add_to(step, first=True)
+    if options.settings.stop_on:
+        GpuStop().add_to(step)
     step.add_decorator(GpuWatch, deco_kwargs=watch, duplicates=step.OVERRIDE)
     for _, other in step.flow.steps if options.artifacts else ():
         if internals.may_be_a_join(other):

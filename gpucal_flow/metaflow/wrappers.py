@@ -1,7 +1,8 @@
 """What runs around a step's body, in the task's own process."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from metaflow import UserStepDecorator
 from metaflow.exception import MetaflowException
@@ -19,7 +20,8 @@ class GpuCheckFailed(MetaflowException):
 class GpuWatch(UserStepDecorator):
     """Added by @gpu_profile. Only a check that the user asked for can change the step's outcome."""
 
-    _task: WatchedTask | None = None
+    task: ClassVar[WatchedTask | None] = None
+    """A process runs one task."""
 
     def init(self, **kwargs: Any) -> None:
         """Metaflow insists on this; `pre_step` reads the arguments."""
@@ -30,9 +32,9 @@ class GpuWatch(UserStepDecorator):
         requested, resize = kwargs.pop("requested", {}), kwargs.pop("resize", None)
         options, reason = parse_options((), kwargs), None
         try:
-            self._task = WatchedTask(flow, options, requested, resize)
-            reason = self._task.begin()
-            if retry := self._task.pointless_retry:
+            GpuWatch.task = task = WatchedTask(flow, options, requested, resize)
+            reason = task.begin()
+            if retry := task.pointless_retry:
                 return retry.fail_again
         except Exception as error:
             if options.check is not None:  # a check that could not run has not passed
@@ -45,11 +47,29 @@ class GpuWatch(UserStepDecorator):
         return refuse if reason else None
 
     def post_step(self, step_name: str, flow: Any, exception: Exception | None = None) -> Any:
-        if self._task:
-            self._task.end_body(exception)
-            if (stopped := self._task.stop_error) and not isinstance(exception, type(stopped)):
+        if self.task:
+            self.task.end_body(exception)
+            if (stopped := self.task.stop_error) and not isinstance(exception, type(stopped)):
                 return stopped  # the body swallowed it, or failed over its ended workers
         return exception  # None would swallow it
+
+
+class GpuStop(internals.LaunchHook):
+    """Added for `stop_on`. It stops the body with a KeyboardInterrupt, which other decorators would not be shown."""
+
+    name = "gpu_stop_on"
+
+    def task_decorate(self, step_func: Callable[..., None], *_: Any) -> Callable[..., None]:
+        @functools.wraps(step_func)  # Metaflow 2.16 reads its `name`
+        def body(*inputs: Any) -> None:
+            try:
+                step_func(*inputs)
+            except KeyboardInterrupt as interrupt:
+                if GpuWatch.task and (stopped := GpuWatch.task.stop_error):
+                    raise stopped from interrupt
+                raise
+
+        return body
 
 
 class GpuJoinGuard(UserStepDecorator):
