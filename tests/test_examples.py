@@ -41,8 +41,9 @@ def test_the_demo_names_the_lines_that_its_simulated_gpus_wait_for(tmp_path, mon
     flow.run("run", "--batches", "1")
     (card,) = tmp_path.glob(".metaflow/mf.cards/**/gpucal*.html")
     report = parse_text(card.read_text())["report"]
-    first, second, *_ = report["idle_lines"]
-    assert (first["text"], second["text"]) == ("corpus = gzip.decompress(ARCHIVE)", "tokens = shlex.split(text)")
+    first, *others = report["idle_lines"]
+    assert first["text"] == "corpus = gzip.decompress(ARCHIVE)"
+    assert "tokens = shlex.split(text)" in [line["text"] for line in others]  # as is `import torch`, where it is slow
     assert source.splitlines()[int(first["place"].partition(":")[2]) - 1].strip() == first["text"]
     assert (first["place"] in report["headline"], first["cost"] in report["headline"]) == (True, True)
     assert report["simulated"]
