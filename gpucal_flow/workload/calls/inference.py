@@ -10,7 +10,7 @@ from gpucal_flow.model.training import Inference, Rank
 from gpucal_flow.workload import batches, internals
 from gpucal_flow.workload.calls.hook import ModelCall
 from gpucal_flow.workload.calls.inputs import generated_by, inputs_of
-from gpucal_flow.workload.calls.models import Model
+from gpucal_flow.workload.calls.models import CalledModel
 from gpucal_flow.workload.calls.padding import PaddingLog
 from gpucal_flow.workload.calls.readback import Readback
 from gpucal_flow.workload.calls.reloads import ReloadLog
@@ -32,14 +32,14 @@ class _Batch(threading.local):
     """The one under way on this thread."""
 
     def __init__(self) -> None:
-        self.calls: dict[tuple[object, int], Model] = {}
+        self.calls: dict[tuple[object, int], CalledModel] = {}
         self.fetched: int | None = None
         """The size of a batch that was fetched since the last call."""
         self.has_graph = False
 
 
 class _Open(NamedTuple):
-    model: Model
+    model: CalledModel
     device: Any
     items: int | None
     prompt_length: int
@@ -74,7 +74,7 @@ class InferenceWatch:
         self._batch.fetched = samples
         self._observer.batch_fetched(iterator)
 
-    def call_began(self, call: ModelCall, model: Model) -> _Open:
+    def call_began(self, call: ModelCall, model: CalledModel) -> _Open:
         weight, inputs = model.weight(), inputs_of(call, model.argument_names, self._torch)
         tokens = 0 if inputs.token_ids is None else inputs.token_ids.numel()
         with self._lock:
@@ -163,7 +163,7 @@ class InferenceWatch:
 
         return wrapper
 
-    def _items_if_first(self, call: ModelCall, model: Model, items: int, shape: Any) -> int | None:
+    def _items_if_first(self, call: ModelCall, model: CalledModel, items: int, shape: Any) -> int | None:
         """The size of the batch that this call begins, or None if it goes on with one."""
         batch, key = self._batch, (call.site, id(model))
         calls, fetched, batch.fetched = batch.calls, batch.fetched, None

@@ -8,7 +8,7 @@ from typing import Any
 from gpucal_flow.workload import internals
 
 
-class Model:
+class CalledModel:
     """A module with weights, known by the first. torch will not swap a tensor that has a weakref, so its layer has."""
 
     def __init__(self, module: Any, layer: Any, name: str) -> None:
@@ -25,18 +25,21 @@ class Model:
         return None if layer is None else internals.weight_of(layer, self._name)
 
 
-class Models:
+class CalledModels:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._by_id: dict[int, tuple[weakref.ref[Any], Model]] = {}
+        self._by_id: dict[int, tuple[weakref.ref[Any], CalledModel]] = {}
 
-    def of(self, module: Any) -> Model | None:
+    def of(self, module: Any) -> CalledModel | None:
         """None for a module with no weights, such as a loss or an image's transform."""
         key, by_id = id(module), self._by_id
         if (known := by_id.get(key)) and known[1].weight() is not None:
             return known[1]
         for layer, name, _ in internals.weights_in(self._torch, module):
-            by_id[key] = (weakref.ref(module, lambda _: by_id.pop(key, None)), model := Model(module, layer, name))
+            by_id[key] = (
+                weakref.ref(module, lambda _: by_id.pop(key, None)),
+                model := CalledModel(module, layer, name),
+            )
             return model
         return None
 

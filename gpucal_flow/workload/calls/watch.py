@@ -12,7 +12,7 @@ from gpucal_flow.workload import batches, internals
 from gpucal_flow.workload.calls.evaluation import EvaluationCalls
 from gpucal_flow.workload.calls.hook import ModelCall, call_hook
 from gpucal_flow.workload.calls.inference import InferenceWatch
-from gpucal_flow.workload.calls.models import Models
+from gpucal_flow.workload.calls.models import CalledModels
 from gpucal_flow.workload.gpu import TrainingGpu
 from gpucal_flow.workload.observer import Observer
 from gpucal_flow.workload.shapes import ShapeLog
@@ -39,7 +39,7 @@ class CallWatch:
         self._torch, self._tracker, self._gpu, self._shapes = torch, tracker, gpu, shapes
         self._start_reporting = start_reporting
         self._is_on = self._has_fetched = False
-        self._models = Models(torch)
+        self._models = CalledModels(torch)
         self._inference = InferenceWatch(torch, tracker, gpu, observer, shapes)
         self._evaluation = EvaluationCalls(tracker)
         self._trained: Callable[[], Any] = lambda: None
