@@ -26,7 +26,9 @@ def padding_waste(recording: Recording) -> Iterator[Finding]:
     if not training or not (seen := training.inference) or (share := seen.padding_share or 0) < _PADDING_SHARE:
         return
     message = "The model computes on padding as on real tokens, so the GPU reads busy all the same."
-    action = "Sort the texts by length before batching them, so that each batch holds texts of a like length."
+    action = "Sort the texts by their number of tokens before batching them."
+    if training.set_up.trainer == "sentence-transformers":
+        action = "encode() sorts within each call, so give it more texts at once, or lower max_seq_length."
     if seen.padded_length:
         message = f"Every batch was padded to {seen.padded_length:,} tokens. {message}"
         action = f'Pad each batch only to its own longest text (padding=True, not "max_length"). {action}'
