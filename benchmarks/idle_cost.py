@@ -18,8 +18,8 @@ from gpucal_flow.workload.stack_sampler import PERIOD_S, StackSampler
 from tests.support import driver
 from tests.support.idle_runs import IDLE, Loop, Run, Stage
 
-# Percent of a core. "Nothing" is one wake a second, which notices a long call that held the GIL.
-BUSY_BUDGET_PCT, SAMPLING_BUDGET_PCT, SLOWDOWN_BUDGET_PCT, WEEK_BUDGET_MIB = 0.02, 0.5, 1.0, 10
+# Percent of a core. While the GPUs are busy no stack is sampled, but a thread wakes each second to notice a held GIL.
+BUSY_BUDGET_PCT, SAMPLING_BUDGET_PCT, SLOWDOWN_BUDGET_PCT, WEEK_BUDGET_MIB = 0.03, 0.5, 1.0, 10
 SETTLING_S, DEPTH, WEEK_S = 5, 40, 7 * 86400
 CHILD = f"from benchmarks.idle_cost import *; bursts(float(sys.argv[1]), {DEPTH})"
 

@@ -98,6 +98,8 @@ _ROWS = [
 ]
 _KINDS = [*(row[0] for row in _ROWS), "cpu"]
 _UNKNOWN = len(_ROWS)
+# Where the work begins. Above are the frames of a fork's parent, or the line that starts a flow.
+_ENTRIES = (("multiprocessing.process", "_bootstrap"), ("metaflow.task", "run_step"))
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 # Beside a sleep, these show that it polls a worker.
 _POLLS = frozenset(("poll", "is_alive", "done", "ready"))
@@ -131,7 +133,7 @@ class _Function(NamedTuple):
     code: CodeType
     """Kept so that its id is not reused."""
     owner: str
-    """"user", "library", "gpucal", one of its "hook"s, or the "fork" above which a stack is the parent's."""
+    """"user", "library", "gpucal", one of its "hook"s, or an "entry"."""
     name: str
     row: int
 
@@ -149,7 +151,7 @@ class StackReader:
         known = self._functions
         functions = [known.get(id(frame.f_code)) or self._learn(frame) for frame, _ in stack]
         owners = [function.owner for function in functions]
-        end = owners.index("fork") if "fork" in owners else len(owners)
+        end = owners.index("entry") if "entry" in owners else len(owners)
         users = [depth for depth in range(end) if owners[depth] == "user"]
         depth = users[0] if users else end
         _, callee, row = self._instruction(*stack[0])
@@ -185,8 +187,8 @@ class StackReader:
         if frames.is_user_code(frame):  # its name says nothing, unless it wraps a wait for the GPU
             is_a_wait = code.co_name in ("synchronize", "block_until_ready")
             owner, row = "user", _KINDS.index(GPU_WAIT) if is_a_wait else _UNKNOWN
-        elif name.startswith("multiprocessing.process.") and code.co_name in ("run", "_bootstrap"):
-            owner, row = "fork", _UNKNOWN
+        elif (frames.module_of(frame), code.co_name) in _ENTRIES:
+            owner, row = "entry", _UNKNOWN
         elif name.startswith("gpucal_"):
             owner, row = "hook" if name.startswith("gpucal_flow.workload.") else "gpucal", _UNKNOWN
         else:  # a module that is being imported is not doing its job yet

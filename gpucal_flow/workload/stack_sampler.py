@@ -12,7 +12,9 @@ from gpucal_flow.workload.interpreter import current_frames, restore_switch_inte
 
 PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
 # Deep stacks, many threads or a slow machine make the samples fewer, so that they take no more of a core than this.
-MAX_CPU_SHARE, _CPU_CREDIT_S = 0.003, 0.02
+MAX_CPU_SHARE = 0.003
+# It may spend its share of this much time at once: code that is new to it takes longer to read.
+_CREDIT_S = 7.0
 MAX_THREADS = 16
 _REST_S, _STALL_S = 1.0, 0.5
 # A process that has run none of the user's code for this long, such as a launcher, is sampled seldom.
@@ -67,7 +69,7 @@ class StackSampler:
 
     def run(self) -> None:
         start_s = seen_s = monotonic()
-        cpu_s, debt_s = thread_time(), -_CPU_CREDIT_S
+        cpu_s, debt_s = thread_time(), -MAX_CPU_SHARE * _CREDIT_S
         while (period_s := self._outlet.period_s()) is not None:
             if not period_s:
                 self._rest()
@@ -84,7 +86,7 @@ class StackSampler:
             self._add(start_s, end_s, activities)
             seen_s = end_s if any(activity.line for activity in activities) else seen_s
             spent_s, cpu_s = (now_s := thread_time()) - cpu_s, now_s
-            debt_s = max(debt_s + spent_s - cpu_share * (end_s - start_s), -_CPU_CREDIT_S)
+            debt_s = max(debt_s + spent_s - cpu_share * (end_s - start_s), -cpu_share * _CREDIT_S)
             start_s = end_s
 
     def _rest(self) -> None:

@@ -120,6 +120,12 @@ def test_a_dataset_under_a_loader_is_named_with_the_loop_that_waits_for_it():
     assert (activity.waited_at, activity.waited_for) == ("flow.py:3", "loader")
 
 
+def test_what_metaflow_does_around_a_step_is_not_the_flows_last_line():
+    metaflow = {"metaflow.task": "def run_step(step): step()"}
+    assert activity_in("run_step(seen)", metaflow).line is None
+    assert activity_in("def start(): seen()\nrun_step(start)", metaflow).order == (1,)
+
+
 def test_the_reader_forgets_rather_than_grows():
     reader = StackReader()
     for number in range(MAX_CACHED):
