@@ -46,6 +46,8 @@ class Reloads:
 class Inference:
     """What went through the models of a loop that does not learn."""
 
+    has_marked_steps: bool = False
+    """Its steps are calls of `gc.step()`, and not the batches that we found."""
     items: int = 0
     tokens: int | None = None
     """Those read and those generated, without the inputs' padding."""

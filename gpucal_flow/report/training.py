@@ -63,7 +63,7 @@ def _inference_tables(inference: Inference) -> list[Section]:
         "Called at": lambda one: one.place,
     }
     generated: dict[str, Callable[[Generation], str | None]] = {
-        "Calls": lambda one: f"{one.calls:,}",
+        "Calls of generate": lambda one: f"{one.calls:,}",
         "Prefill": lambda one: wording.brief(one.prefill_s),
         "Decode": lambda one: wording.brief(one.decode_s),
         "To the first token": lambda one: wording.brief(one.prefill_s / (one.calls or 1)),

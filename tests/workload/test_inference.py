@@ -141,6 +141,7 @@ def test_marked_steps_stay_the_users(gpu):
     model = Net(gpu).eval()
     training, _ = watched(gpu, lambda: [([model(ONES) for _ in range(2)], gc.step(samples=5)) for _ in range(9)])
     assert (training.kind, training.count, training.p50_s) == ("inference", 9, pytest.approx(0.04))
+    assert training.inference.has_marked_steps
 
 
 def train(model, steps, between=lambda step: None):

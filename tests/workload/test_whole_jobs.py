@@ -37,11 +37,6 @@ json.dump({"waited_s": waited_s, "kernel_s": gpu.kernel_s}, open(f"rank{ranks.ge
 """
 
 
-@pytest.fixture
-def h100s(driver):
-    return driver.fault("sys", "nvmlInitWithFlags", None).gpus(4, H100)
-
-
 def test_the_drivers_readings_follow_the_queue_and_a_full_cache_is_no_full_gpu(h100s):
     gpu = ScriptedGpu(readings=readings.Readings(*readings.connect(h100s.gpus(1, H100), 0)), uuid=uuid_of(0))
     with beneath_torch(gpu), gc.profile(interval=0.1) as watch:

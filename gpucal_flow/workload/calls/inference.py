@@ -132,6 +132,7 @@ class InferenceWatch:
         real_share, total_s = 1 - (padding_share or 0), timeline.log.total_s
         timed_tokens = timeline.input_tokens * real_share + timeline.new_tokens
         inference = Inference(
+            has_marked_steps=self._tracker.is_by_hand,
             items=self._items,
             tokens=round(self._input_tokens * real_share) + self._new_tokens or None,
             tokens_per_s=round(timed_tokens / total_s, 3) if timed_tokens and total_s else None,
