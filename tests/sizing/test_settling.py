@@ -1,5 +1,5 @@
 from gpucal_flow.model.recording import Driver, Recording
-from gpucal_flow.model.training import Rank, Training
+from gpucal_flow.model.training import Inference, Rank, Training
 from gpucal_flow.sizing.estimate.settling import Settling
 
 
@@ -32,6 +32,16 @@ def test_a_job_that_stops_stepping_gains_nothing_by_waiting():
 
 def test_a_peak_that_rose_must_then_hold_for_as_many_steps_again():
     assert settles_at(lambda t: 2 * t, lambda t: 1000 * min(t + 1, 31)) == 60
+
+
+def test_a_validation_before_the_first_step_does_not_calibrate_a_training():
+    def missing(**seen):
+        training = Training(kind="inference", count=500, p50_s=0.1, inference=Inference(**seen))
+        recording = Recording(duration_s=60, driver=Driver("ready"), training=training)
+        return Settling(20).missing(recording, has_ended=True)
+
+    assert missing().startswith("no optimizer step")
+    assert missing(has_marked_steps=True) is None
 
 
 def test_a_leak_does_not_settle():

@@ -21,6 +21,8 @@ class Settling:
     def missing(self, recording: Recording, *, has_ended: bool = False) -> str | None:
         """What is still awaited, or None. It must see a snapshot every so often, in order."""
         training = recording.training or Training()
+        if training.inference and not training.inference.has_marked_steps:  # it may be a training's first validation
+            return "no optimizer step has completed; to calibrate an inference, call gc.step() after each batch"
         self._follow(recording, training)
         if not self._steps:
             return training.gap or "no optimizer step has completed"
