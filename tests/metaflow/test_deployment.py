@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gpucal_flow.metaflow.resources import asks_for_a_gpu
-from tests.support.flows import Flow, on_s3
+from tests.support.flows import AS_A_POD, Flow, on_s3, one_step
 
 SPEC = "gpucal_flow.metaflow.decorators.gpu_profile:interval=2,autosize=True"
 PLAIN_FLOW = """
@@ -81,3 +81,12 @@ def test_with_reaches_every_deployed_step_of_a_flow_that_does_not_import_gpucal(
 )
 def test_gpu_profile_all_takes_a_mig_slice_for_a_gpu(arguments, expected):
     assert asks_for_a_gpu([{"times": 3}, arguments]) is expected
+
+
+@pytest.mark.slow
+def test_gpu_profile_all_profiles_a_step_that_asks_for_a_mig_slice(driver, tmp_path, s3):
+    decorator = '@kubernetes(extended_resources={"nvidia.com/mig-1g.10gb":"1"})'
+    flow = Flow(tmp_path, one_step(decorator, "wait_for_card()", f"{AS_A_POD}\n@gpu_profile_all"))
+    on_s3(flow, s3)
+    flow.run()
+    assert flow.ask("len(get_cards(run['start'].task))") == 1
