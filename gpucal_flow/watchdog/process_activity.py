@@ -70,17 +70,12 @@ class SeenProcess:
     def is_python(self) -> bool:
         return bool(self.answer or self.unanswered)
 
-    def is_talking(self, used: _Counters, is_distributed: bool) -> bool:
-        """Whether its main thread is in a slow download, one request after another, or a loop that reports progress.
-
-        Where ranks may be waiting, a launcher's or a stuck rank's log lines must not hide that.
-        """
+    def is_receiving(self, used: _Counters) -> bool:
+        """Whether its main thread is in a slow download, or makes one request after another."""
         if self.answer is None:
             return False
-        is_receiving = any(place.path.endswith(_NETWORK) for place in self.answer.main[:2]) and used.main_thread_wakes
-        return bool(
-            is_receiving or used.main_thread_read_bytes or (used.main_thread_written_bytes and not is_distributed)
-        )
+        is_on_a_socket = any(place.path.endswith(_NETWORK) for place in self.answer.main[:2])
+        return bool(used.main_thread_read_bytes or (is_on_a_socket and used.main_thread_wakes))
 
 
 class ProcessActivity:
@@ -160,7 +155,9 @@ class ProcessActivity:
                 used.ended_childrens_cpu_s + (0 if may_spin else used.cpu_s) >= min_cpu_s
                 or used.moved_bytes >= max(_MIN_BYTES_S * seconds, _MIN_BYTES)
                 or used.resident_bytes >= _MIN_GROWTH_BYTES
-                or process.is_talking(used, is_distributed)
+                or process.is_receiving(used)
+                # A line of progress. A launcher's or a stuck rank's, or a logger's beside the work, would hide a hang.
+                or (used.main_thread_written_bytes and not is_distributed and (process.answer or not has_stacks))
             ):
                 return True
         return False

@@ -43,6 +43,7 @@ class Job:
         self.recorder, self.activity = Recorder(5.0), GpuActivity(5.0)
         devices = [Device(uuid=f"GPU-{n}", index=n, assigned=assigned) for n in range(len(gpus))]
         self.recorder.add(Inventory(Driver("ready" if gpus else "absent"), devices))
+        options["stacks"] = options.pop("reads_stacks", True)
         self.check = ProgressCheck(Settings(**options), self.activity, self, includes_root=False)
         monkeypatch.setattr(stack_requests, "ask", lambda pids, *_: {pid: self.answer(pid) for pid in pids})
         monkeypatch.setattr(stack_requests, "force", lambda pids: {p: Answer(at(3), {}, {}, [], True) for p in pids})
@@ -121,12 +122,13 @@ def test_a_hang_is_said_when_its_time_is_up_and_not_before(job):
         {"use": lambda t_s: {"main_thread_read_bytes": t_s}},
         {"stacks": [always(at(7, ("socket.py", "readinto")))], "use": lambda t_s: {"main_thread_wakes": t_s}},
         {"stacks": [always(at(7))], "use": lambda t_s: {"main_thread_written_bytes": t_s}},
+        {"stacks": [always(at(7))], "use": lambda t_s: {"main_thread_written_bytes": t_s}, "reads_stacks": False},
         {"gpus": [always(IDLE), always(SPIN)], "stacks": [lambda t_s: at(t_s // 10 % 3), always(AT_A_BARRIER)]},
     ],
     ids=[
         *("one long kernel", "one GPU of two", "seldom bursts", "light work", "MIG", "readings stop", "steps"),
         *("a stack that moves", "long calls that return", "one compiled call", "a compiler", "a checkpoint"),
-        *("loading", "slow requests", "a slow download", "progress lines", "a rank that prepares"),
+        *("loading", "slow requests", "a slow download", "progress lines", "and no stacks", "a rank that prepares"),
     ],
 )
 def test_healthy_long_work_is_never_a_hang(job, case):
