@@ -327,6 +327,7 @@ def test_a_hung_metaflow_step_stops_by_itself_with_its_stacks_on_the_card(tmp_pa
     flow = Flow(tmp_path, one_step("@gpu_profile(interval=0.1,hang_after_s=1,stop_on='hang')", body))
     output = flow.run(succeeds=False)
     assert "The work seems to have hung" in output
+    assert flow.ask("run['start'].task.exception.type").endswith(".WorkStoppedError")
     task = "run['start'].task"
     for profile in flow.ask(f"[{task}['gpu_profile_data'].data['gpucal'], get_cards({task})[0].get_data()['data']]"):
         assert (profile["status"], profile["stopped_on"]) == ("fail", "hang")
