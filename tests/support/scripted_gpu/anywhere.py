@@ -24,8 +24,11 @@ def environment(driver, gpus=1, flops_per_s=None):
     """A rank gets the GPU of its LOCAL_RANK. With `flops_per_s`, torch's own operators launch kernels and allocate."""
     (folder := driver.path.with_suffix(".site")).mkdir()
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    # As an installed package, so that the stand-in's own lines are not taken for the user's.
+    (packages := folder / "site-packages").mkdir()
+    (packages / "tests").symlink_to(ROOT / "tests")
     plan = {"readings": [readings.connect(driver, index) for index in range(gpus)], "flops_per_s": flops_per_s}
-    return {"PYTHONPATH": os.pathsep.join((str(folder), str(ROOT))), "SCRIPTED_GPU": json.dumps(plan)}
+    return {"PYTHONPATH": os.pathsep.join(map(str, (folder, packages, ROOT))), "SCRIPTED_GPU": json.dumps(plan)}
 
 
 def begin():

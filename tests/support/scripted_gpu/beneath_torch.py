@@ -110,6 +110,10 @@ class Dispatched(TorchDispatchMode):
         return mock.patch.multiple(torch.Tensor, **{name: blocking(getattr(torch.Tensor, name)) for name in BLOCKING})
 
     def __torch_dispatch__(self, operator, kinds, arguments=(), options=None):
+        if torch.is_inference_mode_enabled():  # where linear and conv2d come whole, and have no count of FLOPs
+            with self:
+                if (result := operator.decompose(*arguments, **(options or {}))) is not NotImplemented:
+                    return result
         if operator is torch.ops.aten._local_scalar_dense.default and not _is_a_counter(arguments[0]):
             self._gpu.synchronize()
         result = operator(*arguments, **(options or {}))
