@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from gpucal_flow.workload.activities import COLLECTIVE, GPU_WAIT, GPU_WAITS, Activity
+from gpucal_flow.workload.activities import COLLECTIVE, GPU_WAIT, GPU_WAITS, WAITS_FOR_OTHERS, Activity
 
 # Idle shares of a window. From the first, all that ran is to blame. Up to the second, nothing is.
 ALL_IDLE, ALL_BUSY = 0.9, 0.05
@@ -28,7 +28,7 @@ _VARIANCE = 0.04
 # The share of the idle time that may be no line's, such as the gaps between kernels.
 _SLACK = 0.07
 # On a host with no core to spare, a sample comes late, once the work waits. The work before is then seen too seldom.
-_MAX_STRETCH = 2.0
+_MAX_UNSEEN, _NOT_RUNNING = 0.6, ("sleep", *WAITS_FOR_OTHERS)
 # These overlap with the GPU's work, or wait for it. They get what nothing else explains.
 _NEAR_THE_GPU = ("launch", "copy")
 
@@ -143,11 +143,13 @@ class _Loop:
             ends_s = list(accumulate(self._seconds[stage] for stage in run))
             idle_s = self._idle_s * ends_s[-1] / host_s
             nearest_s = min(ends_s, key=lambda end_s: abs(end_s - idle_s))
-            deviations = abs(nearest_s - idle_s) / self._noise_s
+            before = run[: ends_s.index(nearest_s) + 1]
+            running_s = 0 if rest else sum(self._seconds[stage] for stage in before if stage[1] not in _NOT_RUNNING)
+            stretch = 1 + min(self._late_s, _MAX_UNSEEN * running_s) / nearest_s
+            deviations = max(nearest_s - idle_s, idle_s - stretch * nearest_s, 0) / self._noise_s
             fit = min(fit, _MID_STAGE_ODDS + math.exp(-(deviations**2) / 2))
             # The driver's figure is exact and the samples' is not, so a stage's end that is near it is taken to be it.
-            stretch = 1.0 if rest else min(1 + self._late_s / nearest_s, _MAX_STRETCH)
-            if deviations < 2 or nearest_s < idle_s < stretch * nearest_s + 2 * self._noise_s:
+            if deviations < 2:
                 until_s, scale = nearest_s, idle_s / nearest_s
             else:
                 until_s, scale = idle_s, stretch if idle_s > ends_s[-1] else 1.0

@@ -22,7 +22,7 @@ _ACTIONS = {
     "disk": "Read ahead on a thread or in DataLoader workers, from a local disk, and only the columns that you need.",
     "decode": "Decode in DataLoader workers or a pool while the GPU works, or in an earlier {unit} without a GPU.",
     "tokenize": "Tokenise in DataLoader workers while the GPU works, or in an earlier {unit} without a GPU.",
-    "load-model": "Load the model once, outside any loop, from safetensors files on a local disk or in the image.",
+    "load-model": "Keep the weights as safetensors on a local disk or in the image, and load them only once.",
     "compile": "Keep the compiler's cache between runs (TORCHINDUCTOR_CACHE_DIR, JAX_COMPILATION_CACHE_DIR), "
     "and pad inputs to a few shapes so that it does not compile again.",
     "save": "Write less often and in larger pieces, or on a background thread while the GPU goes on.",
