@@ -9,7 +9,7 @@ from gpucal_flow.monitor.settings import RUN_OPTIONS, resolve_settings
 from gpucal_flow.util.arguments import as_flag, as_function, require_known
 from gpucal_flow.util.errors import GpucalError
 
-_FLAGS = ("retry_on_failure",)
+_FLAGS = ("retry_on_failure", "autosize", "retry_by_cause")
 _KEYS = (*THRESHOLDS, "check_options", "on_unhealthy", *_FLAGS, *RUN_OPTIONS, "artifact_path", "conn_id")
 
 
@@ -19,6 +19,8 @@ class PodOptions(NamedTuple):
     run: dict[str, Any]
     """For `resolve_settings`."""
     retry_on_failure: bool = True
+    autosize: bool = False
+    retry_by_cause: bool = False
     on_unhealthy: Any = None
     artifact_path: Any = None
     conn_id: str | None = None

@@ -10,7 +10,7 @@ from airflow.providers.cncf.kubernetes.utils.pod_manager import PodNotFoundExcep
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout
 from kubernetes.client.exceptions import ApiException
 
-from gpucal_flow.airflow import compat, pod_endings, pod_spec
+from gpucal_flow.airflow import compat, pod_endings, pod_spec, retries
 from gpucal_flow.airflow.pod_logs import LogFollower
 from gpucal_flow.airflow.pod_options import PodOptions
 from gpucal_flow.airflow.pod_requests import requested_in
@@ -24,6 +24,7 @@ from gpucal_flow.health.check.run import refusal
 from gpucal_flow.model import codec
 from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.plain import from_plain
+from gpucal_flow.model.recording import Context
 from gpucal_flow.monitor.settings import RUN_OPTIONS
 from gpucal_flow.result import Profile, recording_of
 from gpucal_flow.session import alarm_paused
@@ -64,9 +65,8 @@ class PodWatch:
 
     def wrap(self, pod: Any) -> None:
         try:
-            requested = requested_in(pod_spec.container_of(pod, self._container))
             config = WrapperConfig(
-                replace(self.task, **{name: value for name, value in requested.items() if value}),
+                self._placed(pod, pod_spec.container_of(pod, self._container)),
                 self._options_for_the_pod(),
                 self._criteria,
                 sends_full_profile=bool(self._options.artifact_path or compat.option("artifact_path")),
@@ -105,6 +105,8 @@ class PodWatch:
             if last := self._reader.latest() or self._left_by_trigger():
                 profile = pod_endings.concluded(last, ending, has_succeeded=error is None)
                 self._dispatcher.finish(profile)
+                if error and self._options.retry_by_cause:
+                    retries.judge_retry(self._context, lambda: profile)
             elif self._reader.problem:
                 _warn(f"the pod's updates could not be read ({self._reader.problem})")
         return profile
@@ -116,6 +118,17 @@ class PodWatch:
         """Why the gate refused to run the work, if it did."""
         recording = recording_of(profile)
         return refusal(profile) if self._criteria and recording.is_check and recording.state == "finished" else None
+
+    def _placed(self, pod: Any, container: Any) -> Context:
+        """The task with its container's request, once `retry_by_cause` and `autosize` have changed the pod."""
+        task = replace(self.task, **{name: value for name, value in requested_in(container).items() if value})
+        if self._options.retry_by_cause:
+            retries.keep_off_faulty_nodes(pod, container, lambda: retries.earlier_tries(self._context))
+        if self._options.autosize:
+            from gpucal_flow.airflow.autosize import size_operators_pod  # other pods do not pay for the import
+
+            return size_operators_pod(container, task, self._context)
+        return task
 
     def _options_for_the_pod(self) -> dict[str, str]:
         """Those that the task or the [gpucal] config gives, as text. The pod's own variables decide the others."""

@@ -172,6 +172,9 @@ class Kubelet:
     async def _run(self, pod):
         name = pod["metadata"]["name"]
         await self._call("POST", f"{PODS}/{name}/binding", {"metadata": {"name": name}, "target": {"name": NODE}})
+        for variable in (one for spec in pod["spec"]["containers"] for one in spec.get("env", ())):
+            if variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath") == "spec.nodeName":
+                variable["value"] = NODE
         containers = [Container(spec, self._sandbox(name, spec)) for spec in pod["spec"]["containers"]]
         self._containers[name] = {container.spec["name"]: container for container in containers}
 
