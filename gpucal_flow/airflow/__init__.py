@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from gpucal_flow.airflow.decorators import gpu_profile_task
     from gpucal_flow.airflow.fleet import GpuFleetCheck
     from gpucal_flow.airflow.operators import GpuCheckOperator
-    from gpucal_flow.airflow.pod import GpuPodOperator
+    from gpucal_flow.airflow.pod import GpuPodOperator as GpuPodOperator
 
-__all__ = ["GpuCheckOperator", "GpuFleetCheck", "GpuPodOperator", "gpu_profile_task"]
+# Without GpuPodOperator, so that `import *` does not need the Kubernetes provider.
+__all__ = ["GpuCheckOperator", "GpuFleetCheck", "gpu_profile_task"]
 _HOMES = {
     "GpuCheckOperator": "operators",
     "GpuFleetCheck": "fleet",

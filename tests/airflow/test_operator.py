@@ -176,6 +176,7 @@ def ran(library, tmp_path_factory):
             DAGS,
             **script.environment,
             FIRST_READING=FIRST_READING,
+            AIRFLOW__CORE__FERNET_KEY="",  # with a key, Airflow 3.1 cannot defer under the latest cryptography
             AIRFLOW__GPUCAL__PROFILE_QUEUES="cpu-big, gpu",
             AIRFLOW__GPUCAL__SKIP_OPERATORS="SlurmOperator",
             AIRFLOW__GPUCAL__INTERVAL="0.2",
@@ -358,7 +359,7 @@ def test_a_dag_file_that_imports_us_does_no_gpu_work(ran):
     code = """import json, sys
 from airflow.models.baseoperator import BaseOperator
 before = set(sys.modules)
-from gpucal_flow.airflow import GpuCheckOperator
+from gpucal_flow.airflow import *
 GpuCheckOperator(task_id="t", min_gpus=2)
 print(json.dumps(sorted(set(sys.modules) - before)))"""
     imported = json.loads(ran.command(sys.executable, "-c", code).stdout.splitlines()[-1])
@@ -367,6 +368,7 @@ print(json.dumps(sorted(set(sys.modules) - before)))"""
         "torch",
         "matplotlib",
         "metaflow",
+        "gpucal_flow.airflow.pod",
         "gpucal_flow.result",
         "gpucal_flow.health.rules",
         "gpucal_flow.sources",

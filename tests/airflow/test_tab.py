@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.waiting import samplers, wait_for
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
 
+RELEASED = Path(__file__).parents[1] / "stored" / "version-1" / "xcom-value.json"  # at $12 an hour
 MARKUP = "<img src=x onerror=top.ran=1></script><script>top.ran=1</script>"
 DAGS = f"""
 import os, signal, sys, time
@@ -265,16 +267,17 @@ def test_a_try_that_succeeded_is_stored_whole_only_once(airflow):
 
 
 def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, open_tab):
-    """They wrote no summary, and the first of them no totals."""
+    """They wrote no summary, and this first one no totals."""
     ends(airflow, "plain", "success")
-    ends(airflow, "listened", "success")
-    old = {key: value for key, value in airflow.xcom("listened").items() if key not in ("totals", "recommendation")}
+    old = json.loads(RELEASED.read_text())
     task = "/api/v2/dags/various/dagRuns/r/taskInstances/plain"
     assert airflow.request(f"{task}/links")[1]["extra_links"] == {"GPU profile": None}
     assert airflow.request(f"{task}/xcomEntries", {"key": "gpu_profile", "value": old})[0] == 201
-    assert open_tab("various/runs/r/tasks/plain/plugin/gpu").locator(".state").inner_text() == "finished"
+    tab = open_tab("various/runs/r/tasks/plain/plugin/gpu")
+    assert old["report"]["headline"] in tab.locator("h2").inner_text()
+    assert tab.locator(".lead .line").count() == 2 * len(old["devices"])
     (row,) = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]["rows"]
-    assert row["cells"]["Peak memory"]["text"] == "50.8 of 79.6 GiB"
+    assert (row["status"], row["cells"]["Cost"]["value"]) == (old["status"], pytest.approx(old["duration_s"] / 300))
     assert airflow.request(f"{task}/xcomEntries/gpu_profile", {"value": {**old, "version": 2}}, "PATCH")[0] == 200
     listed = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]
     assert (listed["rows"], ["upgrade gpucal-flow" in note for note in listed["notes"]]) == ([], [True])
