@@ -91,7 +91,7 @@ def stored_tries(
         .order_by(DagRun.run_after.desc(), *(getattr(TaskInstance, name) for name in _IDENTITY))
         .limit(limit)
     )
-    return _Reader(session, query, {} if unreadable is None else unreadable).tries()
+    return _TryReader(session, query, {} if unreadable is None else unreadable).tries()
 
 
 def fleet_views(session: Any, dag_id: str, run_id: str) -> list[Any]:
@@ -119,7 +119,7 @@ def _is_profiled() -> Any:
     )
 
 
-class _Reader:
+class _TryReader:
     """Reads the summaries, then only the whole profiles that are newer: of running and killed tries, and old ones."""
 
     def __init__(self, session: Any, query: Any, unreadable: dict[str, str]) -> None:

@@ -340,7 +340,8 @@ def test_a_task_that_defers_has_one_profile_of_all_its_parts_without_the_waits(r
 def test_our_own_operator_is_profiled_and_gated_on_either_side_of_a_deferral(ran):
     waited, failed = ran.xcom("waits_first"), ran.xcom("fails_later")
     assert (waited["state"], waited["criteria"]["min_gpus"]) == ("finished", 2)
-    assert waited["totals"]["held_gpu_s"] == pytest.approx(2 * waited["duration_s"], rel=0.2)
+    (gated_at_s,) = (event["t_s"] for event in waited["events"] if event["kind"] == "resumed")
+    assert waited["totals"]["held_gpu_s"] == pytest.approx(2 * (waited["duration_s"] - gated_at_s), abs=0.01)
     assert (ran.state("fails_later")[0], failed["error"]) == ("failed", "KeyError: 'afterwards'")
     assert failed["devices"][0]["summary"]["utilization_pct"]["mean"] == 80
 

@@ -137,6 +137,17 @@ def open_tab(airflow, page):
     return go
 
 
+@pytest.fixture
+def open_report(airflow, page):
+    """The tab's page by itself, which spares the seconds that Airflow's own take to load."""
+
+    def go(dag_id, task_id):
+        page.goto(f"{airflow.url}/gpucal/tab?dag={dag_id}&run=r&task={task_id}&map=-1")
+        return page
+
+    return go
+
+
 def snapshot(airflow, dag_id, task_id, try_number=1):
     path = f"/api/v2/dags/{dag_id}/dagRuns/r/taskInstances/{task_id}/state-store/gpu_profile.try_{try_number}"
     return (airflow.request(path)[1] or {}).get("value")
@@ -255,6 +266,38 @@ def test_the_runs_list_has_totals_and_every_try_sorts_and_asks_once(airflow, ope
     assert tab.locator("h1").inner_text() == "various/r/shard/1"
 
 
+def test_the_history_is_in_the_navigation_behind_the_login_and_the_command_reads_it(
+    airflow, page, browser, monkeypatch
+):
+    wait_for(lambda: airflow.request("/api/v2/dags/various/dagRuns/r")[1]["state"] == "success", 240, 0.5)
+    page.goto(f"{airflow.url}/")
+    page.get_by_role("link", name="GPU history").click()
+    history = page.frame_locator("iframe")
+    assert "wastes the most" in history.locator("h2").inner_text()
+    history.get_by_role("link", name="7d").click()
+    history.locator("[aria-current]", has_text="7d").wait_for()
+    history.get_by_role("cell").get_by_role("link", name="various/flaky").click()
+    assert "1 of 2 attempts failed" in history.locator("h2", has_text="Its GPUs").inner_text()
+    page.evaluate("document.documentElement.classList.replace('light', 'dark')")
+    history.locator("html.dark").wait_for()
+    assert (page.evaluate("window.ran"), page.errors) == (None, [])
+
+    with browser.new_page() as stranger:
+        for path in ("page", "tasks"):
+            assert stranger.request.get(f"{airflow.url}/gpucal-history/{path}").status == 401
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(gc.GpucalError, match="wants a login"):
+        gc.history(airflow.url)
+    monkeypatch.setenv("AIRFLOW_CLI_TOKEN", airflow._token)
+    steps = gc.history(f"{airflow.url}/dags/various", since="1d").steps
+    assert {step["name"]: (step["runs"], step["tasks"], step["attempts"]) for step in steps} == {
+        "various/flaky": (1, 1, 2),
+        "various/shard": (1, 2, 2),
+        "various/remote": (1, 1, 1),
+        "various/listened": (1, 1, 1),
+    }
+
+
 def test_a_try_that_succeeded_is_stored_whole_only_once(airflow):
     ends(airflow, "flaky", "success")
     failed, succeeded = (airflow.stored_state("flaky", number) for number in (1, 2))
@@ -266,27 +309,31 @@ def test_a_try_that_succeeded_is_stored_whole_only_once(airflow):
     assert airflow.xcom("flaky", "gpu_profile_view") is None
 
 
-def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, open_tab):
+def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, open_report):
     """They wrote no summary, and this first one no totals."""
     ends(airflow, "plain", "success")
     old = json.loads(RELEASED.read_text())
     task = "/api/v2/dags/various/dagRuns/r/taskInstances/plain"
     assert airflow.request(f"{task}/links")[1]["extra_links"] == {"GPU profile": None}
     assert airflow.request(f"{task}/xcomEntries", {"key": "gpu_profile", "value": old})[0] == 201
-    tab = open_tab("various/runs/r/tasks/plain/plugin/gpu")
+    tab = open_report("various", "plain")
     assert old["report"]["headline"] in tab.locator("h2").inner_text()
     assert tab.locator(".lead .line").count() == 2 * len(old["devices"])
     (row,) = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]["rows"]
     assert (row["status"], row["cells"]["Cost"]["value"]) == (old["status"], pytest.approx(old["duration_s"] / 300))
+    history = "/gpucal-history/tasks?dag=various"
+    steps = [one["step"] for one in airflow.request(history)[1]["tasks"] if one["totals"]["busy_pct"]]
+    assert steps.count("plain") == 1
     assert airflow.request(f"{task}/xcomEntries/gpu_profile", {"value": {**old, "version": 2}}, "PATCH")[0] == 200
+    assert ["upgrade gpucal-flow" in why for why in airflow.request(history)[1]["unreadable"].values()] == [True]
     listed = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]
     assert (listed["rows"], ["upgrade gpucal-flow" in note for note in listed["notes"]]) == ([], [True])
 
 
-def test_awaiting_a_human_is_no_failure_and_the_parts_are_one_profile(airflow, open_tab):
+def test_awaiting_a_human_is_no_failure_and_the_parts_are_one_profile(airflow, open_report):
     ends(airflow, "asks", "awaiting_input")
     first = airflow.xcom("asks")
-    tab = open_tab("states/runs/r/tasks/asks/plugin/gpu")
+    tab = open_report("states", "asks")
     assert (tab.locator(".state").inner_text(), tab.locator(".answer.fail").count()) == ("awaiting input", 0)
     answer = "/api/v2/dags/states/dagRuns/r/taskInstances/asks/-1/hitlDetails"
     assert airflow.request(answer, {"chosen_options": ["yes"]}, "PATCH")[0] == 200
@@ -299,10 +346,10 @@ def test_awaiting_a_human_is_no_failure_and_the_parts_are_one_profile(airflow, o
     assert [event["t_s"] for event in whole["events"] if event["kind"] == "resumed"] == [first["duration_s"]]
 
 
-def test_airflows_state_wins_over_the_profiles(airflow, open_tab):
+def test_airflows_state_wins_over_the_profiles(airflow, open_report):
     for task_id, headline in (("refused", "GPUs"), ("spoilt", "The task failed after its profile was stored.")):
         ends(airflow, task_id, "failed")
-        tab = open_tab(f"states/runs/r/tasks/{task_id}/plugin/gpu")
+        tab = open_report("states", task_id)
         assert tab.locator(".state").inner_text() == "failed"
         assert headline in tab.locator(".answer.fail h2").inner_text()
         (row,) = airflow.request(f"/gpucal/dags/states/tries?run_id=r&task_id={task_id}")[1]["rows"]
@@ -310,9 +357,9 @@ def test_airflows_state_wins_over_the_profiles(airflow, open_tab):
         assert (row["headline"] == airflow.xcom(task_id)["report"]["headline"]) == (task_id == "refused")
 
 
-def test_an_outage_is_not_shown_as_live_nor_one_try_as_the_next(airflow, open_tab, page):
+def test_an_outage_is_not_shown_as_live_nor_one_try_as_the_next(airflow, open_report, page):
     wait_for(lambda: has_readings(airflow, "states", "held"), 240, 0.5)
-    tab = open_tab("states/runs/r/tasks/held/plugin/gpu")
+    tab = open_report("states", "held")
     tab.locator(".state.running").wait_for()
 
     def green():
@@ -355,7 +402,7 @@ def test_a_fleets_report_is_in_the_roll_ups_tab_in_the_runs_list_and_in_a_downlo
     assert ("1 task gave no result" in page.locator("h2").first.inner_text(), page.errors) == (True, [])
 
 
-def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):
+def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_report):
     airflow.trigger("faults")
     for task_id in ("killed", "marked", "terminated", "shell"):
         wait_for(lambda task_id=task_id: has_readings(airflow, "faults", task_id), 240, 0.5)
@@ -373,7 +420,7 @@ def test_signals_and_timeouts_lose_at_most_the_last_snapshot(airflow, open_tab):
         assert airflow.xcom(task_id)["state"] == snapshot(airflow, "faults", task_id)["state"] == "failed"
     for task_id in ("killed", "marked"):
         ends(airflow, task_id, "failed")
-        tab = open_tab(f"faults/runs/r/tasks/{task_id}/plugin/gpu")
+        tab = open_report("faults", task_id)
         assert tab.locator(".state").inner_text() == "stopped reporting"
         assert (tab.locator(".answer.fail").count(), tab.locator(".pass").count()) == (1, 0)
         assert tab.locator(".lead .line").count() == 4

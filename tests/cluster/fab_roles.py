@@ -105,3 +105,20 @@ def test_a_runs_list_is_for_those_who_may_read_that_dags_tasks_and_xcoms(fab, us
     answers = [fab.request(f"/gpucal/dags/{dag_id}/tries?run_id=r", token=token) for dag_id in ("open", "closed")]
     assert [status for status, _ in answers] == statuses
     assert all(listed["rows"] for status, listed in answers if status == 200)
+
+
+@pytest.mark.parametrize(("user", "dags"), [("viewer", {"open", "closed"}), ("one_dag", {"open"}), ("no_xcoms", set())])
+def test_the_history_holds_only_the_dags_that_the_viewer_may_read(fab, page, user, dags):
+    token = fab.token_of(user)
+    assert {task["flow"] for task in fab.request("/gpucal-history/tasks", token=token)[1]["tasks"]} == dags
+    statuses = {name: fab.request(f"/gpucal-history/tasks?dag={name}", token=token)[0] for name in ("open", "closed")}
+    assert statuses == {name: 200 if name in dags else 403 for name in statuses}
+    assert page.request.get(f"{fab.url}/gpucal-history/page").status == 401
+    text = page.request.get(f"{fab.url}/gpucal-history/page", headers={"Authorization": f"Bearer {token}"}).text()
+    assert ("open/listened" in text, "closed/secret" in text) == ("open" in dags, "closed" in dags)
+
+
+def test_a_viewer_who_may_read_plugins_has_the_history_in_the_navigation(fab, page):
+    open_task(fab, page, "tab_viewer", "train")
+    page.get_by_role("link", name="GPU history").click()
+    page.frame_locator("iframe").get_by_role("cell", name="closed/secret").wait_for()
