@@ -84,6 +84,7 @@ test-cluster: .compat/cluster/.installed
 # Needs micromamba, Chromium, and user namespaces for bubblewrap.
 test-real: .venv/.dev .compat/real/.installed .compat/fab/.installed
 	$(BIN)/pytest tests/real/pods.py tests/real/argo.py tests/real/datastore.py
+	$(BIN)/pytest tests/real/autosize.py
 	$(BIN)/pytest -m 'not gpu' tests/multinode/test_real_jobs.py
 	.compat/fab/bin/pytest tests/cluster/fab_roles.py
 
