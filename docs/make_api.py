@@ -26,7 +26,8 @@ SECTIONS = {
     "Airflow": ("gpucal_flow.airflow", "GpuCheckOperator gpu_profile_task GpuFleetCheck GpuPodOperator"),
     "Types": (
         "gpucal_flow",
-        "Watch Profile Finding Totals Recommendation Device Summary Series Comparison RunHistory Estimate Card Split Pick",
+        "Watch Profile Finding Totals Recommendation Device Summary Series "
+        "Comparison RunHistory Estimate Card Split Pick",
     ),
 }
 _PARAM = re.compile(r"^:param (\w+): (.*(?:\n +.*)*)\n?", re.M)
