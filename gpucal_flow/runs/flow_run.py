@@ -78,7 +78,8 @@ def load_run(source: str, prepare: Callable[[Profile], Profile]) -> FlowRun | No
     if not is_pathspec(source) or source.count("/") > 2:
         return None
     with needs_extra("metaflow", package="metaflow", purpose=f"{source} is no file, and a pathspec"):
-        from gpucal_flow.storage.metaflow_tasks import NOT_PROFILED, every_profile, failed_tasks, resolved
+        from gpucal_flow.storage.metaflow_history import every_profile
+        from gpucal_flow.storage.metaflow_tasks import NOT_PROFILED, failed_tasks, resolved
     try:
         source = resolved(source)
         run = FlowRun(source)

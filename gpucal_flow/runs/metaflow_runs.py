@@ -8,7 +8,8 @@ from typing import Any
 from gpucal_flow.model.recording import Context
 from gpucal_flow.model.task_summary import TaskSummary
 from gpucal_flow.runs.summaries import summary_of
-from gpucal_flow.storage import metaflow_tasks
+from gpucal_flow.storage import metaflow_history
+from gpucal_flow.storage.metaflow_tasks import LATEST
 from gpucal_flow.util.errors import GpucalError
 
 # Twice the runs that a recommendation rests on, so that some may have failed.
@@ -22,7 +23,7 @@ def recent_tasks(
     flow: str, step: str, *, accept: Callable[[Any], bool] = lambda run: True, unreadable: dict[str, str] | None = None
 ) -> list[TaskSummary]:
     """Every attempt of one step, in the flow's latest runs that profiled it and whose Run `accept` takes."""
-    runs = itertools.islice(filter(accept, metaflow_tasks.runs_of(flow)), MAX_RUNS_SEARCHED)
+    runs = itertools.islice(filter(accept, metaflow_history.runs_of(flow)), MAX_RUNS_SEARCHED)
     found = (list(tasks_of(run, step, {} if unreadable is None else unreadable)) for run in runs)
     tasks = (task for run in itertools.islice(filter(None, found), MAX_RECENT_RUNS) for task in run)
     return list({task.identity: task for task in tasks}.values())
@@ -31,15 +32,15 @@ def recent_tasks(
 def named_tasks(name: str | None, since: datetime | None, unreadable: dict[str, str]) -> Iterator[TaskSummary]:
     """Those of a flow, of "Flow/step" in all its runs, or under a pathspec. None is every flow."""
     if name is None:
-        for flow in metaflow_tasks.flow_names():
+        for flow in metaflow_history.flow_names():
             yield from named_tasks(flow, since, unreadable)
         return
     flow, _, step = name.partition("/")
-    runs = [] if "/" in step else metaflow_tasks.runs_of(flow)
-    if "/" in step or step in (metaflow_tasks.LATEST, *(run.id for run in runs)):
-        yield from tasks_of(metaflow_tasks.open_pathspec(name), None, unreadable, since)
+    runs = [] if "/" in step else metaflow_history.runs_of(flow)
+    if "/" in step or step in (LATEST, *(run.id for run in runs)):
+        yield from tasks_of(metaflow_history.open_pathspec(name), None, unreadable, since)
         return
-    if step and not any(metaflow_tasks.has_step(run, step) for run in runs):
+    if step and not any(metaflow_history.has_step(run, step) for run in runs):
         raise GpucalError("this flow has no such run or step")
     for run in runs:
         if since is None or since - run.created_at.astimezone() <= MAX_RUN_LENGTH:
@@ -50,7 +51,7 @@ def tasks_of(
     found: Any, step: str | None, unreadable: dict[str, str], since: datetime | None = None
 ) -> Iterator[TaskSummary]:
     """Those under a Run, a Step or a Task. What `resume` cloned names the run that did the work."""
-    for pathspec, document in metaflow_tasks.brief_profiles(found, unreadable, step=step, since=since):
+    for pathspec, document in metaflow_history.brief_profiles(found, unreadable, step=step, since=since):
         try:
             yield summary_of(document, pathspec, unnamed=Context("metaflow", pathspec))
         except GpucalError as error:
