@@ -13,11 +13,12 @@ _STEP_COLUMNS = ("mean_s", "p50_s", "p90_s", "longest_s", "samples_per_s", "cloc
 
 
 def reading_records(recording: Recording) -> list[dict[str, Any]]:
-    """A row for each time bucket of each GPU and of the host."""
-    subjects: list[tuple[str, str, Measured]] = [(d.uuid, d.label, d) for d in recording.devices]
+    """A row for each time bucket of each GPU and of each host."""
+    subjects: list[tuple[str, str, str | None, Measured]] = [(d.uuid, d.label, d.host, d) for d in recording.devices]
+    subjects += [(HOST, HOST, host.name, host) for host in recording.hosts or [recording.host]]
     records = []
-    for subject, label, measured in [*subjects, (HOST, HOST, recording.host)]:
-        who = {"subject": subject, "label": label, **_identity(recording)}
+    for subject, label, host, measured in subjects:
+        who = {"subject": subject, "label": label, **_identity(recording, host)}
         rows: dict[float, dict[str, Any]] = {}
         for key, series in measured.series.items():
             for i, (low, mean, high) in enumerate(zip(series.min, series.mean, series.max, strict=True)):
@@ -33,9 +34,11 @@ def step_records(recording: Recording) -> list[dict[str, Any]]:
     """A row for each process that made steps, or one for the job where a smaller copy dropped its ranks."""
     training = recording.training or Training()
     processes: Sequence[Steps] = training.ranks or [training]
+    of_gpu = {device.uuid: device.host for device in recording.devices}
+    of_rank = {rank: host.name for host in recording.hosts if host.member for rank in host.member.ranks}
     return [
         {
-            **_identity(recording),
+            **_identity(recording, of_rank.get(getattr(steps, "rank", -1)) or of_gpu.get(getattr(steps, "gpu", ""))),
             "rank": getattr(steps, "rank", None),
             "gpu": getattr(steps, "gpu", None),
             "steps": steps.count,
@@ -47,6 +50,6 @@ def step_records(recording: Recording) -> list[dict[str, Any]]:
     ]
 
 
-def _identity(recording: Recording) -> dict[str, Any]:
+def _identity(recording: Recording, host: str | None) -> dict[str, Any]:
     context = {name: getattr(recording.context, name) for name in _CONTEXT_COLUMNS}
-    return {"simulated": recording.simulated, **context, "host": recording.host.name}
+    return {"simulated": recording.simulated, **context, "host": host or recording.host.name}

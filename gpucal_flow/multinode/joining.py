@@ -98,6 +98,7 @@ def _hosts(nodes: Sequence[NodeProfile], step_s: float) -> list[Host]:
             start_s=min(node.start_s for node in group),
             end_s=round(max(node.end_s for node in group), 3),
             clock_offset_s=group[0].clock_offset_s,
+            profiles_started_at=[node.recording.started_at for node in group if node.recording.started_at],
         )
         hosts.append(replace(_on_grid(group[0].recording.host, group[0], step_s), name=name, member=member))
     return [*hosts, *(Host(name=name, member=member) for name, member in _missing(nodes))]

@@ -1,6 +1,7 @@
 """gc.merge."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 
@@ -65,16 +66,31 @@ def _nodes(sources: Sequence[object]) -> list[NodeProfile]:
         if not any(_is_the_same(recording, node.recording) for node in nodes):
             nodes.append(NodeProfile(recording.host.name or f"node {len(nodes)}", recording, profile.findings))
     nodes.sort(key=lambda node: (node.recording.context.node_index or 0, node.ranks[:1]))
+    nodes = list(_named_apart(nodes))
     require_one_job(nodes)
     return nodes
+
+
+def _named_apart(nodes: Sequence[NodeProfile]) -> Iterator[NodeProfile]:
+    """Containers on two machines may share a host name. Another GPU at the same PCI address tells them apart."""
+    machines: dict[str, dict[str, str]] = {}
+    for node in nodes:
+        cards = {d.pci_bus_id: d.parent_uuid or d.uuid for d in node.recording.devices if d.pci_bus_id}
+        for number in itertools.count(1):
+            known = machines.setdefault(name := node.name if number == 1 else f"{node.name} ({number})", {})
+            if all(known.get(address, uuid) == uuid for address, uuid in cards.items()):
+                break
+        known |= cards
+        yield replace(node, name=name)
 
 
 def _is_the_same(one: Recording, other: Recording) -> bool:
     def identity(recording: Recording) -> object:
         started_s = recording.started_at and round(recording.started_at.timestamp() - 0.0005, 2)
-        return started_s, recording.duration_s, recording.host.name, recording.context, recording.training
+        gpus = [(device.uuid, device.summary) for device in recording.devices]
+        return started_s, recording.duration_s, recording.host.name, recording.context, gpus
 
-    return identity(one) == identity(other) and [d.summary for d in one.devices] == [d.summary for d in other.devices]
+    return identity(one) == identity(other) and one.training == other.training
 
 
 def _neediest(nodes: Sequence[NodeProfile], job: Recording) -> Recording:

@@ -7,9 +7,10 @@ from gpucal_flow.diagnosis.rules.conflicts import without_conflicts
 from gpucal_flow.diagnosis.rules.hangs import hang
 from gpucal_flow.diagnosis.rules.phases import straggler
 from gpucal_flow.diagnosis.rules.waiting import waiting_ranks
-from gpucal_flow.diagnosis.rules.waste import max_lost_gpu_s
+from gpucal_flow.diagnosis.rules.waste import max_lost_gpu_s, waste_of
 from gpucal_flow.model.findings import Finding, apply_rules, capped, ranked
 from gpucal_flow.model.recording import Recording
+from gpucal_flow.multinode.hangs import with_nodes_apart
 from gpucal_flow.multinode.joining import first_to_fail
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.util.wording import counted, some_of
@@ -17,17 +18,36 @@ from gpucal_flow.util.wording import counted, some_of
 # Faults of one id are listed by GPU up to here, and as one finding beyond.
 _MAX_LISTED = 16
 _ENDINGS = {"failed": "failed", "interrupted": "was killed"}
+# From its own node, a wait for another looks like one of these, whose advice would be for the wrong node.
+_OF_IDLENESS = ("gpu-idle", "idle-line", "idle-start", "idle-middle", "idle-tail", "periodic-stalls")
+_EXPLAINED_SHARE = 0.5
 
 
 def job_findings(job: Recording, nodes: Sequence[NodeProfile]) -> list[Finding]:
     across = [_with_hosts(finding, job) for finding in apply_rules([straggler, hang, waiting_ranks], job)]
+    across = [with_nodes_apart(finding, job, nodes) if finding.id == "hang" else finding for finding in across]
     superseded = {finding.id for finding in across} | {"failure-cause"}
     if any(finding.status == "warn" for finding in across):  # it would only ask what the GPUs waited for
         superseded.add("gpu-underused")
-    own = [(node.name, finding) for node in nodes for finding in node.findings if finding.id not in superseded]
-    names = {node.name for node in nodes}
-    findings = [*_cause(nodes), *_absent_nodes(job), *across, *_grouped(own, len(names))]
+    held_up, host_of = _held_up(nodes, across), {device.uuid: device.host for device in job.devices}
+    own = [
+        (host_of.get(finding.subject or "") or node.name, finding)  # so once for a GPU that two of them saw
+        for node in nodes
+        for finding in node.findings
+        if finding.id not in superseded and not (finding.id in _OF_IDLENESS and node.name in held_up)
+    ]
+    findings = [*_cause(nodes), *_absent_nodes(job), *across, *_grouped(own, len({node.name for node in nodes}))]
     return without_conflicts(capped(findings, max_lost_gpu_s(job)))
+
+
+def _held_up(nodes: Sequence[NodeProfile], across: Sequence[Finding]) -> set[str]:
+    """The nodes whose GPUs idled mostly because they waited for another node."""
+    causes = [finding for finding in across if finding.status == "warn" and "hosts" in finding.evidence]
+    culprits = {name for finding in causes for name in str(finding.evidence["hosts"]).split(",")}
+    others = [node for node in nodes if node.name not in culprits] if causes else []
+    idle_s = sum(waste.idle_gpu_s or 0 for node in others if (waste := waste_of(node.recording)))
+    is_explained = sum(finding.lost_gpu_s or 0 for finding in causes) >= _EXPLAINED_SHARE * idle_s
+    return {node.name for node in others} if is_explained else set()
 
 
 def _with_hosts(finding: Finding, job: Recording) -> Finding:
@@ -62,7 +82,7 @@ def _absent_nodes(job: Recording) -> Iterator[Finding]:
             evidence={"hosts": ",".join(missing)},
             topic="usage",
         )
-    if job.state != "running" and (running := by_state.get("running")):
+    if running := _not_heard_from(job):
         message = f"The figures of {some_of(running)} end with the last update that was seen."
         yield Finding("node-running", "unknown", f"{len(running):,} of {total} had not ended", message, topic="usage")
     if ended := [(name, ending) for state, ending in _ENDINGS.items() for name in by_state.get(state, ())]:
@@ -74,6 +94,14 @@ def _absent_nodes(job: Recording) -> Iterator[Finding]:
             evidence={"hosts": ",".join(name for name, _ in ended)},
             topic="usage",
         )
+
+
+def _not_heard_from(job: Recording) -> list[str]:
+    """The nodes that have given no update since another ended. A killed node's last snapshot looks the same."""
+    members = [(str(host.name), host.member) for host in job.hosts if host.member]
+    ended_s = max((one.end_s or 0 for _, one in members if one.state not in ("running", "missing")), default=-1)
+    is_over = job.state != "running"
+    return [name for name, one in members if one.state == "running" and (is_over or (one.end_s or 0) <= ended_s)]
 
 
 def _grouped(own: Sequence[tuple[str, Finding]], host_count: int) -> Iterator[Finding]:

@@ -5,10 +5,11 @@ import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.model.criteria import Criteria
+from gpucal_flow.model.hang import Collective, Hang, RankState
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recording import Context
-from gpucal_flow.result import judge, recording_of
-from tests.support import jobs
+from gpucal_flow.result import judge, recording_of, redacted
+from tests.support import jobs, simulation
 from tests.support.multinode import node
 from tests.support.nodes import H100
 
@@ -52,6 +53,37 @@ def test_a_gpu_that_two_processes_watched_counts_once_and_so_does_a_profile_give
         assert (totals.held_gpu_s, totals.usd) == pytest.approx((4 * 120, 2.0))
 
 
+def test_two_machines_of_one_name_are_two_nodes_and_two_tasks_of_one_machine_are_one():
+    def part(index, address, **options):
+        recording = recording_of(node(index, gpus=1, **options))
+        devices = [replace(device, pci_bus_id=address) for device in recording.devices]
+        return judge(replace(recording, devices=devices, host=replace(recording.host, name="trainer")))
+
+    assert list(members(gc.merge([part(0, "1A"), part(1, "1B")]))) == ["trainer"]
+    for clock_s in (0, 200):
+        job = gc.merge([part(0, "1A"), part(1, "1A", clock_s=clock_s)])
+        assert [device.label for device in job.devices] == ["trainer GPU 0", "trainer (2) GPU 0"]
+        assert job.totals.held_gpu_s == 240
+    assert "trainer" not in json.dumps(redacted(job).to_dict())
+
+
+def test_a_fault_of_a_gpu_that_two_pods_saw_is_listed_once():
+    one = simulation.profile("lost-gpu")
+    other = changed(one, host=replace(recording_of(one).host, name="pod-b"))
+    faults = [
+        sorted((f.id, f.subject) for f in p.findings if f.status == "fail") for p in (one, gc.merge([one, other]))
+    ]
+    assert faults[0] == faults[1] != []
+
+
+def test_each_record_names_its_own_host():
+    host = recording_of(jobs.job()).host
+    job = gc.merge([node(i, gpus=1, phases={}, host=replace(host, name=f"gpu-0{i}")) for i in (0, 1)])
+    rows = {(row["subject"], row["host"]) for row in job.to_records()}
+    assert rows == {("GPU-0-0", "gpu-00"), ("GPU-1-0", "gpu-01"), ("host", "gpu-00"), ("host", "gpu-01")}
+    assert [(row["rank"], row["host"]) for row in job.to_step_records()] == [(0, "gpu-00"), (1, "gpu-01")]
+
+
 def test_another_tasks_gpus_are_left_out():
     shared = recording_of(node(0))
     shared = judge(replace(shared, devices=[shared.devices[0], replace(shared.devices[1], assigned=False)]))
@@ -70,6 +102,17 @@ def test_a_straggler_is_found_across_nodes_and_its_host_named(clock_s):
     assert "gpu-02" in straggler.title
     assert members(job)["gpu-02"]["clock_offset_s"] == pytest.approx(clock_s, abs=0.1)
     assert job.to_dict()["duration_s"] == pytest.approx(120, abs=0.1)
+
+
+@pytest.mark.parametrize(("seconds", "is_explained"), [(45, True), (300, False)])
+def test_nodes_that_idled_for_a_straggler_get_no_advice_of_their_own(seconds, is_explained):
+    """The steps, 30 s of them, account for most of the shorter run's idle time."""
+    idle = {"gpus": 1, "seconds": seconds, "timetable": lambda gpu, t_s: H100.idle}
+    waiting = node(0, phases={"backward": 0.16}, **idle)
+    job = gc.merge([waiting, node(1, gpus=1, seconds=seconds, phases={"data": 0.101})])
+    assert found(waiting, "gpu-idle")
+    assert found(job, "straggler")
+    assert (found(job, "gpu-idle") is None) == is_explained
 
 
 def test_equal_nodes_have_no_straggler_and_no_warning():
@@ -98,6 +141,28 @@ def test_a_hang_names_the_node_that_the_others_wait_for():
 
     hang = found(gc.merge([part(index) for index in range(3)]), "hang")
     assert (hang.evidence["culprit_ranks"], hang.evidence["hosts"]) == ("2,3", "gpu-01")
+
+
+@pytest.mark.parametrize(
+    ("other", "why"),
+    [
+        ({"seconds": 900, "state": "running"}, "went on with other work"),
+        ({"seconds": 200}, "had ended"),
+        ({"seconds": 490, "state": "running"}, None),  # its watchdog was not yet due
+        ({"seconds": 502, "state": "failed"}, None),
+    ],
+)
+def test_a_hang_names_the_node_that_recorded_none(other, why):
+    hang = Hang(200, ranks=[RankState(0, [Collective("all_reduce", "0", 7)])], world_size=2)
+    waiting = node(0, gpus=1, seconds=900, state="running", hang=hang, hang_after_s=300)
+    finding = found(gc.merge([waiting, node(1, gpus=1, hang_after_s=300, **other)]), "hang")
+    assert finding.evidence.get("hosts") == (why and "gpu-01")
+    assert (why or "Not seen") in finding.message
+
+
+def test_a_node_that_fell_silent_before_another_ended_is_not_green():
+    assert gc.merge([node(0), node(1, seconds=100, state="running")]).status == "unknown"
+    assert gc.merge([node(0, seconds=100), node(1, state="running")]).status == "pass"
 
 
 def test_a_node_without_a_profile_is_shown_and_the_job_is_not_green():
@@ -145,6 +210,10 @@ def test_the_request_is_one_nodes_and_suits_the_peak_of_each():
     advice = gc.merge(parts).recommendation
     assert (advice.gpus, advice.cpus) == (1, parts[0].recommendation.cpus)
     assert advice.memory_mib == parts[1].recommendation.memory_mib
+    choice = gc.pick(gc.merge(parts)).to_dict()
+    assert choice["gpus"] == 1
+    assert all((one["ram_gib"] or 50) >= 50 for one in choice["candidates"])
+    assert any("each of the job's 2 nodes" in note for note in choice["notes"])
 
 
 def metaflow(task, **more):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpucal_flow.loading import load
 from gpucal_flow.model.gpu_specs import gpus_named
 from gpucal_flow.model.plain import from_plain
-from gpucal_flow.result import Profile, recording_of
+from gpucal_flow.result import Profile
 from gpucal_flow.runs.history.model import FORMAT as HISTORY_FORMAT
 from gpucal_flow.runs.history.result import RunHistory
 from gpucal_flow.sizing.advice import needs
@@ -171,7 +171,7 @@ def _need(opened: Sequence[_Evidence], step: str | None, given_gib: float | None
     if histories:
         need = steps.need_of_history(histories[0], step, need)
     elif len(tasks) == 1 and isinstance(tasks[0], Profile) and step is None:
-        need = needs.from_profile(recording_of(tasks[0]), tasks[0].findings, need)
+        need = steps.need_of_profile(tasks[0], need)
     elif tasks:
         need = steps.need_of_tasks(tasks, step, need)
     elif step is not None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -41,6 +42,18 @@ def names_many(source: object) -> bool:
     return bool(_SERVER.match(name)) or name.isidentifier() or (is_pathspec(name) and name.count("/") < 3)
 
 
+def need_of_profile(profile: Profile, weaker: Need | None) -> Need:
+    """A merged profile sizes one of its nodes, as its recommendation does."""
+    recording, advice = recording_of(profile), profile.recommendation
+    need = needs.from_profile(recording, profile.findings, weaker)
+    if len(recording.hosts) < 2 or not (advice and advice.gpus):
+        return need
+    note = f"This is for each of the job's {len(recording.hosts):,} nodes, and so are the prices."
+    gpus = min(advice.gpus, max(Counter(device.host for device in recording.devices).values(), default=1))
+    one = needs.over_many_runs(replace(need, gpus=gpus), StepRecommendation(**vars(replace(advice, gpus=gpus))))
+    return replace(one, notes=(note, *one.notes))
+
+
 def need_of_tasks(evidence: Sequence[ManyTasks | Profile], step: str | None, weaker: Need | None) -> Need:
     """The sizes are those of all the recent runs. The precision and the pace are the latest good run's."""
     given = {f"profile {number}": one for number, one in enumerate(evidence, 1) if isinstance(one, Profile)}
@@ -60,8 +73,7 @@ def need_of_tasks(evidence: Sequence[ManyTasks | Profile], step: str | None, wea
     if advice and (is_served or (advice.gpus and had_no_work)):  # there are no readings to go by
         need = _from_advice(advice, largest.gpu, largest.simulated, weaker)
     else:
-        profile = given.get(largest.source) or load(largest.source)
-        need = needs.from_profile(recording_of(profile), profile.findings, weaker)
+        need = need_of_profile(given.get(largest.source) or load(largest.source), weaker)
     if advice and len(tasks) > 1:
         need = needs.over_many_runs(need, advice)
         basis = f"Sized on {counted(len(tasks), 'attempt')} of {largest.name}, in {counted(len(runs), 'run')}"
