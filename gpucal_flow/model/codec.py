@@ -20,7 +20,10 @@ _BRIEF_KEYS = (
     *("simulated", "state", "started_at", "duration_s", "context"),
 )
 # Of these lists: how many entries it keeps, and which of their keys.
-_BRIEF_LISTS = {"hosts": (1, ("name",)), "idle_lines": (3, ("file", "line", "function", "text", "idle_gpu_s"))}
+_BRIEF_LISTS = {
+    "hosts": (MAX_ENTRIES["devices"], ("name", "member")),
+    "idle_lines": (3, ("file", "line", "function", "text", "idle_gpu_s")),
+}
 _QUIET = ("pass", "info", "skipped", "unknown")
 
 Document = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recommendation import Recommendation
-from gpucal_flow.model.recording import Context, State
+from gpucal_flow.model.recording import Context, Membership, State
 from gpucal_flow.model.totals import Totals
 
 _K = TypeVar("_K", bound=Hashable)
@@ -26,7 +26,7 @@ class TaskSummary:
     """The flow or the DAG. None outside an orchestrator."""
     step: str
     run: str
-    """The run's id. Outside an orchestrator each profile is a run, named by its file."""
+    """The run's id. Outside an orchestrator it is the Slurm job's that its nodes share, or else its file."""
     context: Context
     state: State
     simulated: bool
@@ -40,8 +40,10 @@ class TaskSummary:
     """By UUID, the host of its last GPU and of each that was at fault."""
     is_check: bool = False
     """It is a health check's result, such as that of a gate that stayed shut."""
-    is_merged: bool = False
-    """It is of several nodes, whose own profiles may be found too."""
+    nodes: list[Membership] = field(default_factory=list)
+    """Those of a merged profile. Their own profiles may be found too."""
+    folder: str | None = None
+    """The name of the folder that holds its job's profiles, if it was read from one."""
     totals: Totals
     recommendation: Recommendation | None
     findings: list[Finding] = field(default_factory=list)
@@ -53,7 +55,12 @@ class TaskSummary:
     def identity(self) -> tuple[object, ...]:
         """What every copy and every snapshot of one attempt have in common."""
         where = () if self.flow else (self.host, *list(self.gpu_hosts)[-1:], None if self.started_at else self.source)
-        return self.context.task, self.context.attempt, self.started_at, self.is_check, self.is_merged, *where
+        return self.context.task, self.context.attempt, self.started_at, self.is_check, len(self.nodes), *where
+
+    @property
+    def task_id(self) -> str | None:
+        """What the attempts of one task have in common. Outside an orchestrator each profile is a task."""
+        return self.context.task if self.flow else self.source
 
     @property
     def hardware(self) -> tuple[str | None, int | None]:
@@ -101,4 +108,4 @@ def by_run(tasks: Iterable[TaskSummary]) -> list[list[TaskSummary]]:
 
 
 def last_attempts(run: Iterable[TaskSummary]) -> list[TaskSummary]:
-    return list({task.context.task: task for task in oldest_first(run)}.values())
+    return list({task.task_id: task for task in oldest_first(run)}.values())

@@ -1,13 +1,14 @@
 """The summaries of the profiles in a folder and those below it."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gpucal_flow.model import codec
-from gpucal_flow.model.recording import Context
 from gpucal_flow.model.task_summary import TaskSummary
 from gpucal_flow.runs.summaries import is_self_contained, summary_of
 from gpucal_flow.storage import files
@@ -18,14 +19,16 @@ _SUFFIXES = (".json", ".json.gz")
 
 
 def in_path(path: Path, unreadable: dict[str, str]) -> Iterator[TaskSummary]:
-    """`path` is a folder, or one profile. A task that has no name is called after the folder."""
+    """`path` is a folder, or one profile."""
     is_folder = path.is_dir()
-    name = (path if is_folder else path.parent).resolve().name
+    root = path if is_folder else path.parent
+    name = root.resolve().name
     for number, file in enumerate(_walk(path, unreadable) if is_folder else [path]):
         if number == MAX_FILES:
             raise GpucalError(f"{path} has over {MAX_FILES:,} JSON files: name a folder within it")
         is_any_page = is_folder and file.suffix == ".html"
-        yield from _summary(partial(_read_file, file, is_any_page), str(file), name, unreadable)
+        folder = _job_folder(file.parts[len(root.parts) : -1]) or name
+        yield from _summary(partial(_read_file, file, is_any_page), str(file), folder, unreadable)
 
 
 def in_object_store(folder: Any, unreadable: dict[str, str]) -> Iterator[TaskSummary]:
@@ -39,6 +42,11 @@ def in_object_store(folder: Any, unreadable: dict[str, str]) -> Iterator[TaskSum
         raise GpucalError(f"cannot list {folder}: {describe(error)}") from None
     for path in paths:
         yield from _summary(partial(read, path), str(path), folder.name, unreadable)
+
+
+def _job_folder(parts: Sequence[str]) -> str:
+    """A folder with a digit in its name is taken for one run's, such as a date or an id, like those below it."""
+    return "/".join(itertools.takewhile(lambda part: not any(map(str.isdigit, part)), parts))
 
 
 def _walk(folder: Path, unreadable: dict[str, str]) -> Iterator[Path]:
@@ -69,13 +77,13 @@ def _read_file(path: Path, is_any_page: bool) -> object:
         raise
 
 
-def _summary(read: Callable[[], object], source: str, name: str, unreadable: dict[str, str]) -> Iterator[TaskSummary]:
+def _summary(read: Callable[[], object], source: str, folder: str, unreadable: dict[str, str]) -> Iterator[TaskSummary]:
     try:
         document = read()
         kind = str(document.get("format")) if isinstance(document, Mapping) else ""
         # Our other outputs, such as an earlier history, are no damaged profiles.
         if document is not None and (kind == codec.FORMAT or not kind.startswith("gpucal.")):
-            yield summary_of(document, source, unnamed=Context(task=name))
+            yield replace(summary_of(document, source), folder=folder)
     except GpucalError as error:
         unreadable[source] = str(error)
     except OSError as error:

@@ -2,20 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 
-from gpucal_flow.model.task_summary import TaskSummary
+from gpucal_flow.model.task_summary import TaskSummary, grouped
 from gpucal_flow.result import Profile
 from gpucal_flow.runs import folders
-from gpucal_flow.runs.summaries import summary_of, summary_of_profile
+from gpucal_flow.runs.summaries import UNNAMED, summary_of, summary_of_profile
 from gpucal_flow.util.arguments import as_path
 from gpucal_flow.util.errors import GpucalError, MissingExtraError, needs_extra
 
 _AGO = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?) ?(m|min|h|d|w)")
 _UNITS = {"m": "minutes", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_LAUNCHER = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|uv|poetry|conda|env|(ba)?sh|srun|mpirun")
 _METAFLOW_NAME = re.compile(r"[A-Za-z_]\w*(/[\w.-]+){0,3}(?<!\.json)(?<!\.html)(?<!\.gz)(?<!\.csv)")
 
 
@@ -32,7 +33,7 @@ def gather(sources: Iterable[object] | None, since: datetime | None = None) -> G
     """None is every Metaflow flow. A source that is not there is an error; a bad profile is skipped."""
     found = Gathered(since)
     tasks = (task for number, source in enumerate(sources or (), 1) for task in _read(source, number, found))
-    found.tasks = counted_once(_metaflow(None, found) if sources is None else tasks, since)
+    found.tasks = list(_named_by_folder(counted_once(_metaflow(None, found) if sources is None else tasks, since)))
     return found
 
 
@@ -45,12 +46,34 @@ def counted_once(tasks: Iterable[TaskSummary], since: datetime | None = None) ->
         other = kept.setdefault(task.identity, task)
         if _finality(task) > _finality(other):
             kept[task.identity] = task
-    jobs = {(task.context.job_id, task.context.attempt) for task in kept.values() if not task.is_merged}
-    return [
-        task
-        for task in kept.values()
-        if not (task.is_merged and task.context.job_id and (task.context.job_id, task.context.attempt) in jobs)
-    ]
+    return _with_each_node_once(list(kept.values()))
+
+
+def _with_each_node_once(tasks: list[TaskSummary]) -> list[TaskSummary]:
+    """A merged profile stands for its nodes, unless one of them was still running and its own profile is here."""
+    own = {_start_of(task, task.started_at) for task in tasks if not task.nodes}
+    kept_jobs, covered = set[int](), set[object]()
+    for job in sorted((task for task in tasks if task.nodes), key=lambda job: (-len(job.nodes), -job.duration_s)):
+        states = {_start_of(job, at): node.state for node in job.nodes for at in node.profiles_started_at}
+        if covered.isdisjoint(states) and not any(start in own for start in states if states[start] == "running"):
+            kept_jobs.add(id(job))
+            covered.update(states)
+    return [t for t in tasks if (id(t) in kept_jobs if t.nodes else _start_of(t, t.started_at) not in covered)]
+
+
+def _start_of(task: TaskSummary, started_at: datetime | None) -> object:
+    return started_at, task.flow, task.flow and task.run, task.is_check
+
+
+def _named_by_folder(tasks: Sequence[TaskSummary]) -> Iterator[TaskSummary]:
+    """Neither a task with no name nor a launcher's name says which job it is, so its folder does."""
+    programs = grouped((task for task in tasks if task.folder and not task.flow), lambda task: task.step)
+    vague = {name for name, own in programs.items() if _LAUNCHER.fullmatch(name) and len({t.folder for t in own}) > 1}
+    for task in tasks:
+        if task.folder and not task.flow and (task.step == UNNAMED or task.step in vague):
+            yield replace(task, step=task.folder if task.step == UNNAMED else f"{task.folder}/{task.step}")
+        else:
+            yield task
 
 
 def _finality(task: TaskSummary) -> tuple[bool, float, bool]:

@@ -15,7 +15,9 @@ from gpucal_flow.model.totals import Analysis, Totals
 from gpucal_flow.result import Profile
 from gpucal_flow.util.errors import GpucalError
 
-_UNNAMED = Context(task="unnamed")
+UNNAMED = "unnamed"
+_UNNAMED = Context(task=UNNAMED)
+_SUMS = ("held_gpu_s", "idle_gpu_s", "usd", "idle_usd")
 
 
 def summary_of(document: object, source: str, *, unnamed: Context = _UNNAMED) -> TaskSummary:
@@ -39,10 +41,12 @@ def _summary(document: Mapping[str, Any], source: str, unnamed: Context) -> Task
     brief = codec.brief(document)
     recording, findings = codec.decode(brief)
     analysis = codec.decode_analysis(brief) or Analysis(Totals())
+    if negative := [name for name in _SUMS if (getattr(analysis.totals, name) or 0) < 0]:
+        raise GpucalError(f"damaged profile: totals.{negative[0]} is negative")
     context = recording.context
     if not context.task:
         context = replace(context, orchestrator=unnamed.orchestrator, task=unnamed.task)
-    flow, run, step = _place(context) or (None, source, str(context.task))
+    flow, run, step = _place(context) or (None, context.job_id or source, str(context.task))
     device = recording.devices[-1] if recording.devices else None
     return TaskSummary(
         source=source,
@@ -59,7 +63,7 @@ def _summary(document: Mapping[str, Any], source: str, unnamed: Context) -> Task
         vendor=device.vendor if device else None,
         gpu_hosts={one.uuid: one.host or recording.host.name for one in recording.devices},
         is_check=recording.is_check,
-        is_merged=bool(recording.hosts),
+        nodes=[host.member for host in recording.hosts if host.member],
         totals=analysis.totals,
         recommendation=analysis.recommendation,
         findings=ranked(findings),

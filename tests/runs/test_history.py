@@ -286,10 +286,54 @@ def test_a_folder_in_an_object_store_is_read(team):
     assert [of(folder)[key] for key in ("runs", "skipped")] == [2, 1]
 
 
-def test_a_merged_job_beside_its_nodes_counts_once():
-    nodes = [profile(1, task=node, host=f"n{node}", context={"job_id": "j", "node_index": node}) for node in (0, 1)]
-    assert of(nodes, gc.merge(nodes))["held_gpu_s"] == 7200
-    assert of(gc.merge(nodes))["held_gpu_s"] == pytest.approx(7200, abs=5)
+def nodes_of(run, count=2, context=None, **more):
+    context = context or {"orchestrator": None, "task": "torchrun"}
+    return [profile(run, task=node, host=f"n{node}", context=context, **more) for node in range(count)]
+
+
+@pytest.mark.parametrize("context", [{"job_id": "j"}, None])
+def test_a_merged_job_beside_any_of_its_nodes_counts_once(tmp_path, context):
+    nodes = nodes_of(1, 3, context)
+    job = gc.merge(nodes)
+    for number, beside in enumerate(([], nodes, nodes[1:], [gc.merge(nodes[:2])])):
+        found = of(saved(tmp_path / str(number), job, *beside))
+        assert (found["runs"], found["held_gpu_s"]) == (1, pytest.approx(3 * 3600))
+    assert of(gc.merge(nodes[:2]), nodes, nodes_of(2, 1, context))["held_gpu_s"] == pytest.approx(4 * 3600)
+
+
+def test_a_job_that_was_merged_while_it_ran_gives_way_to_its_nodes():
+    found = of(gc.merge(nodes_of(1, state="running", duration_s=600)), nodes_of(1))
+    assert (found["held_gpu_s"], found["failed_attempts"]) == (7200, 0)
+
+
+def test_the_nodes_of_a_slurm_job_are_one_run_which_is_good_only_if_they_all_are():
+    slurm = {"orchestrator": None, "task": "torchrun"}
+    failed = profile(1, task=0, host="n9", context={**slurm, "job_id": "1"}, state="failed", day=0.99)
+    step = only_step(failed, *(node for run in (1, 2) for node in nodes_of(run, 3, {**slurm, "job_id": str(run)})))
+    assert (step["runs"], step["tasks"], step["recommendation"]["runs"]) == (2, 7, 1)
+    assert [(point["run"], point["state"]) for point in step["trend"]] == [("1", "failed"), ("2", "finished")]
+
+
+@pytest.mark.parametrize(
+    ("program", "folders", "names"),
+    [
+        ("python3", ("embed", "train/2026-11-02/out"), {"embed/python3", "train/python3"}),
+        ("python3", ("2026-11-01", "2026-11-02"), {"python3"}),
+        ("embed.sh", ("ana", "bo"), {"embed.sh"}),
+        (None, ("embed/run-1", "run-2"), {"embed", "all"}),
+    ],
+)
+def test_jobs_that_their_program_does_not_name_are_told_apart_by_their_folders(tmp_path, program, folders, names):
+    for run, folder in enumerate(folders):
+        (tmp_path / "all" / folder).parent.mkdir(parents=True, exist_ok=True)
+        saved(tmp_path / "all" / folder, profile(run, context=vars(Context(task=program))))
+    assert {step["name"] for step in of(tmp_path / "all")["steps"]} == names
+
+
+def test_a_negative_total_is_damage_and_lowers_no_sum():
+    damaged = profile(1).to_dict()
+    damaged["totals"]["held_gpu_s"] = -3600
+    assert [of(damaged, profile(2))[key] for key in ("held_gpu_s", "skipped")] == [3600, 1]
 
 
 def test_a_file_whose_keys_were_sorted_is_read_whole(tmp_path):

@@ -44,7 +44,7 @@ def group_spent(name: str | None, tasks: Sequence[TaskSummary]) -> GroupSpent:
     return GroupSpent(
         name=name,
         runs=len({(task.flow, task.run) for task in tasks}),
-        tasks=len({(task.run, task.context.task) for task in tasks}),
+        tasks=len({(task.run, task.task_id) for task in tasks}),
         attempts=len(tasks),
         failed_attempts=sum(task.has_failed for task in tasks),
         unread_attempts=len(tasks) - len(read),
