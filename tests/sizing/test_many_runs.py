@@ -4,6 +4,7 @@ import pytest
 
 from gpucal_flow.model.autosize import Autosize
 from gpucal_flow.model.recommendation import Resources
+from gpucal_flow.model.recording import Request
 from gpucal_flow.sizing.advice.many_runs import RECENT_RUNS, recommend_from
 from tests.support.histories import GPU_OOM, RAM_OOM, task
 
@@ -136,3 +137,9 @@ def test_simulated_runs_never_feed_real_ones():
     tasks = runs({}, {"simulated": True, "ram_gib": 20})
     assert (recommend_from(tasks).memory_mib, recommend_from(tasks).runs) == (4 * GIB, 1)
     assert (recommend_from(tasks[1:]), recommend_from(tasks, simulated=True).memory_mib) == (None, 25 * GIB)
+
+
+def test_the_line_to_paste_adds_no_gpu_to_a_request_for_a_mig_slice():
+    request = Request("kubernetes", {"memory": "32768", "extended_resources": "{'nvidia.com/mig-1g.10gb': '1'}"})
+    code = task(1, context={"requested_gpus": None, "requests": [request]}).recommendation.code
+    assert ("mig-1g.10gb" in code, "gpu=" in code) == (True, False)

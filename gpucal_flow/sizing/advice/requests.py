@@ -32,8 +32,10 @@ def _decorators(advice: Advice, recording: Recording) -> str:
     written = [request for request in context.requests if request.in_source] or [Request("resources")]
     arguments = {request.decorator: dict(request.arguments) for request in written}
     notes = []
+    # `gpu=` beside a MIG slice would ask for a whole GPU as well.
+    has_slice = any("/mig-" in given.get("extended_resources", "") for given in arguments.values())
     for resource, amount in advice.amounts.items():
-        if amount.suggested is None:
+        if amount.suggested is None or (resource == "gpus" and has_slice):
             continue
         name, value = terms.metaflow_argument(resource, amount.suggested)
         if not amount.is_changed and any(name in given for given in arguments.values()):
