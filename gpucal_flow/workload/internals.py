@@ -37,8 +37,13 @@ SAVERS = (
 # What computes gradients, for `torch.autograd.grad` too.
 DIFFERENTIATE = ("torch.autograd", None, "_make_grads")
 # What compiled code calls before its guards are checked or anything is traced. Uncompiled code passes it None.
-COMPILED_ENTRY = ("torch._dynamo.eval_frame", None, "_callback_from_stance")
-GENERATE = ("transformers.generation.utils", "GenerationMixin", "generate")
+# The first that this torch has.
+COMPILED_ENTRY = (
+    "torch._dynamo.eval_frame",
+    None,
+    ("_callback_from_stance", "_maybe_set_eval_frame", "set_eval_frame"),
+)
+GENERATE = ("transformers.generation.utils", "GenerationMixin", ("generate",))
 # A module's call runs the first of these, which `Module.compile()` sets, and if that is None the second.
 CALL_SLOT, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
 
@@ -64,6 +69,19 @@ def arguments_of_call(frame: FrameType) -> list[Any]:
 def is_traced_by_compiler(torch: Any) -> Callable[[], bool]:
     """Returns a function that gives False when it is run, and that the compiler reads as True."""
     return getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling  # type: ignore[no-any-return]
+
+
+def is_under_compiler(torch: Any) -> Callable[[], bool]:
+    """Returns a function that gives True within compiled code, where what we call could be compiled too."""
+    is_traced, swap_callback = is_traced_by_compiler(torch), torch._C._dynamo.eval_frame.set_eval_frame
+
+    def is_under_it() -> bool:
+        if is_traced():
+            return True
+        swap_callback(callback := swap_callback(None))
+        return callback is not None
+
+    return never_compiled(is_under_it)
 
 
 def is_being_traced(torch: Any) -> bool:
@@ -194,10 +212,10 @@ def hidden_from_compiler(function: Callable[..., Any], *, recursive: bool) -> Ca
     return function
 
 
-def never_compiled(function: Callable[..., Any], *, recursive: bool) -> Callable[..., Any]:
-    """The compiler will not start on this function, but may trace through it, which so breaks no graph."""
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler will not start on this function, but may trace through it, so that it breaks no graph."""
     try:
-        _skip_frames(function, recursive)
+        _skip_frames(function, recursive=False)
     except FAULTS:
         with contextlib.suppress(*FAULTS):
             sys.modules["torch"]._C._dynamo.eval_frame.skip_code(function.__code__)

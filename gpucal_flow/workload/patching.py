@@ -15,9 +15,11 @@ def patch(
 ) -> None:
     """Replaces `owner.name` until `undo` closes. The compiler may trace through the wrapper only if `is_traced`."""
     original = getattr(owner, name)
-    hide = internals.never_compiled if is_traced else internals.hidden_from_compiler
+    wrapper = functools.wraps(original)(wrap(original))
     # Not recursive: whether the compiler sees what torch calls from here is none of our business.
-    patched = hide(functools.wraps(original)(wrap(original)), recursive=False)
+    patched = (
+        internals.never_compiled(wrapper) if is_traced else internals.hidden_from_compiler(wrapper, recursive=False)
+    )
     setattr(owner, name, patched)
 
     @undo.callback

@@ -140,6 +140,20 @@ def test_a_model_is_compiled_once_and_whole_wherever_a_watch_begins_and_ends(com
         assert (batches(watch), set_up["compiled"], set_up["precision"]) == (8, True, None)
 
 
+def test_a_model_whose_graph_breaks_has_the_same_graphs_and_one_batch_a_call():
+    def graphs():
+        torch.compiler.reset()
+        seen, model = [], Model().eval()
+        model.layers[2].forward = torch.compiler.disable(model.layers[2].forward)
+        compiled = torch.compile(model, backend=lambda graph, _: (seen.append(graph.code), graph.forward)[1])
+        return [compiled(ONES).tolist() for _ in range(6)], seen, dict(torch._dynamo.utils.counters.pop("frames"))
+
+    alone = graphs()
+    with gc.profile() as watch:
+        assert graphs() == alone
+    assert batches(watch) == 6
+
+
 def test_a_model_that_was_called_in_the_watch_compiles_as_it_does_unwatched():
     def graphs():
         torch.compiler.reset()

@@ -84,8 +84,9 @@ class _CallSlot:
         if thread.is_promised:
             thread.is_promised = False
             return MethodType(hook.call_module, module)
+        is_wanted = not hook.is_under_compiler() and hook.wants(module, sys._getframe(1))
         # Another thread may take us off the class, but cannot run between this last test and torch's second question.
-        if hook.wants(module, sys._getframe(1)) and CALL_SLOT in self._table and self._table[CALL_SLOT] is self:
+        if is_wanted and CALL_SLOT in self._table and self._table[CALL_SLOT] is self:
             thread.is_promised = True
             return True
         return module.__dict__.get(CALL_SLOT)
@@ -106,6 +107,7 @@ class CallHook:
 
     def __init__(self, torch: Any) -> None:
         self.thread, self.is_traced = _ThreadState(), internals.is_traced_by_compiler(torch)
+        self.is_under_compiler = internals.is_under_compiler(torch)
         self._torch, self._base = torch, torch.nn.Module
         self._asker = internals.call_slot_reader(torch)
         self._listeners: tuple[CallListener, ...] = ()
@@ -113,9 +115,7 @@ class CallHook:
         self._holders: set[type] = set()
         self._has_run_compiled, self._searches = False, 0
         self._undo = contextlib.ExitStack()
-        for function in (_CallSlot.__get__, CallHook._begin, CallHook._prefilled, CallHook._end):
-            internals.never_compiled(function, recursive=True)
-        internals.never_compiled(CallHook.call_module, recursive=False)
+        internals.never_compiled(_CallSlot.__get__)
 
     def add(self, listener: CallListener) -> None:
         if not self._asker:
@@ -176,7 +176,7 @@ class CallHook:
 
     def _wrap_generate(self, original: Function) -> Function:
         def wrapper(model: Any, /, *arguments: Any, **options: Any) -> Any:
-            if self.is_traced() or self.thread.call or not self._listeners:
+            if self.is_under_compiler() or self.thread.call or not self._listeners:
                 return original(model, *arguments, **options)
             call = self._begin(model, arguments, options, sys._getframe(1), True)
             try:
@@ -231,12 +231,18 @@ class CallHook:
             self._has_run_compiled = False
             self.place()
 
-    def _once_loaded(self, target: tuple[str, str | None, str], wrap: Callable[[Function], Function]) -> None:
-        def wrap_it() -> None:
-            if owner := internals.owner_of(*target):
-                patch(self._undo, owner, target[2], wrap, is_traced=True)
+    def _once_loaded(
+        self, target: tuple[str, str | None, tuple[str, ...]], wrap: Callable[[Function], Function]
+    ) -> None:
+        module, kind, names = target
 
-        watch = ImportWatch(target[0], wrap_it)
+        def wrap_it() -> None:
+            for name in names:
+                if owner := internals.owner_of(module, kind, name):
+                    patch(self._undo, owner, name, wrap, is_traced=True)
+                    return
+
+        watch = ImportWatch(module, wrap_it)
         self._undo.callback(watch.cancel)
         watch.start()
 

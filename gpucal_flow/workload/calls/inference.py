@@ -148,14 +148,14 @@ class InferenceWatch:
         self._tracker.batches = self._timeline
         if owner := internals.owner_of(*internals.DIFFERENTIATE):
             patch(self._undo, owner, internals.DIFFERENTIATE[2], self._wrap_differentiate)
-        is_traced = internals.is_traced_by_compiler(self._torch)
+        is_under_compiler = internals.is_under_compiler(self._torch)
 
         def weight_made(module: Any, name: str, weight: Any) -> None:
-            if not is_traced() and self._built_at is None:
+            if not is_under_compiler() and self._built_at is None:
                 self._built_at = users_place() or ""
 
         register = self._torch.nn.modules.module.register_module_parameter_registration_hook
-        self._undo.callback(register(internals.never_compiled(weight_made, recursive=True)).remove)
+        self._undo.callback(register(internals.never_compiled(weight_made)).remove)
 
     def _wrap_differentiate(self, original: Function) -> Function:
         def wrapper(*arguments: Any, **options: Any) -> Any:
