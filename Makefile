@@ -40,7 +40,8 @@ test-slow: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu -rP
 
-BENCHMARKS := side_by_side history autosize merge long_run step_hooks dag_import passive_check fleet smi_log 'estimates --cpu' serving scaling
+BENCHMARKS := side_by_side idle_lines idle_cost history autosize merge \
+	long_run step_hooks dag_import passive_check fleet smi_log 'estimates --cpu' serving scaling
 
 # Runs them all, and fails if any was over its budget.
 bench: .venv/.peers
