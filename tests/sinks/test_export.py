@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -210,6 +211,16 @@ def test_a_command_gets_runs_of_its_own(driver, trackers, gpucal):
     assert (run / "tags/gpucal/status").read_text() == "fail"
     assert "status: 4" in (run / "meta.yaml").read_text()  # FAILED
     assert 80 in [row.get("gpucal/gpu_0/utilization_pct") for row in wandb_history(trackers)]
+
+
+def test_a_command_ends_though_the_server_of_its_wandb_run_is_silent(driver, trackers, gpucal, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        until_it_starts = "until ls wandb/run-*/*.wandb; do sleep 0.1; done >/dev/null 2>&1"
+        ended = gpucal("run", "--export", "wandb", "--", "sh", "-c", until_it_starts, timeout=60)
+    assert (ended.returncode, ended.stderr.count("W&B"), "wandb:" in ended.stderr) == (0, 1, False), ended.stderr
 
 
 @pytest.mark.parametrize("name", ["mlflow", "wandb"])

@@ -89,6 +89,7 @@ class _CommandRun:
         quiet = {"console": "off", "silent": True, "x_disable_meta": True, "x_disable_stats": True}
         settings = self._wandb.Settings(**quiet, finish_timeout=_UPLOAD_TIMEOUT_S)
         run_id = secrets.token_hex(4)
+        _skip_the_wait_at_exit(self._wandb.setup(self._wandb.Settings(silent=True)))
         return self._wandb.init(id=run_id, name=task, job_type="gpucal", resume="never", settings=settings)
 
 
@@ -101,6 +102,12 @@ def _log(run: Any, profile: Profile, readings: figures.NewReadings, commit: bool
         values[f"{root}/report"] = sys.modules["wandb"].Html(profile.to_html(), inject=False)
     if values:
         run.log({**values, f"{root}/elapsed_s": recording.duration_s}, commit=commit)
+
+
+def _skip_the_wait_at_exit(library: Any) -> None:
+    """W&B would hold our exit for as long as its server is down. Its service ends with us anyway. A private name."""
+    with contextlib.suppress(AttributeError, TypeError):
+        library.assert_service()._cleanup()
 
 
 def call_before_finish(run: Any, call: Callable[[], None]) -> None:
