@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recommendation import Recommendation
-from gpucal_flow.model.recording import Context, Membership, State
+from gpucal_flow.model.recording import Context, Host, State
 from gpucal_flow.model.totals import Totals
 
 _K = TypeVar("_K", bound=Hashable)
@@ -40,8 +40,8 @@ class TaskSummary:
     """By UUID, the host of its last GPU and of each that was at fault."""
     is_check: bool = False
     """It is a health check's result, such as that of a gate that stayed shut."""
-    nodes: list[Membership] = field(default_factory=list)
-    """Those of a merged profile. Their own profiles may be found too."""
+    nodes: list[Host] = field(default_factory=list)
+    """The names and members of a merged profile's. Their own profiles may be found too."""
     folder: str | None = None
     """The name of the folder that holds its job's profiles, if it was read from one."""
     totals: Totals

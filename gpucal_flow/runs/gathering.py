@@ -54,7 +54,8 @@ def _with_each_node_once(tasks: list[TaskSummary]) -> list[TaskSummary]:
     own = {_start_of(task, task.started_at) for task in tasks if not task.nodes}
     kept_jobs, covered = set[int](), set[object]()
     for job in sorted((task for task in tasks if task.nodes), key=lambda job: (-len(job.nodes), -job.duration_s)):
-        states = {_start_of(job, at): node.state for node in job.nodes for at in node.profiles_started_at}
+        members = (node.member for node in job.nodes if node.member)
+        states = {_start_of(job, at): member.state for member in members for at in member.profiles_started_at}
         if covered.isdisjoint(states) and not any(start in own for start in states if states[start] == "running"):
             kept_jobs.add(id(job))
             covered.update(states)

@@ -63,7 +63,7 @@ def _summary(document: Mapping[str, Any], source: str, unnamed: Context) -> Task
         vendor=device.vendor if device else None,
         gpu_hosts={one.uuid: one.host or recording.host.name for one in recording.devices},
         is_check=recording.is_check,
-        nodes=[host.member for host in recording.hosts if host.member],
+        nodes=recording.hosts,
         totals=analysis.totals,
         recommendation=analysis.recommendation,
         findings=ranked(findings),

@@ -14,7 +14,7 @@ from gpucal_flow.model import codec
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recording import Context
-from gpucal_flow.result import Profile
+from gpucal_flow.result import Profile, recording_of
 from gpucal_flow.runs.gathering import as_time
 from gpucal_flow.runs.history.result import history
 from gpucal_flow.runs.summaries import summary_of
@@ -299,6 +299,16 @@ def test_a_merged_job_beside_any_of_its_nodes_counts_once(tmp_path, context):
         found = of(saved(tmp_path / str(number), job, *beside))
         assert (found["runs"], found["held_gpu_s"]) == (1, pytest.approx(3 * 3600))
     assert of(gc.merge(nodes[:2]), nodes, nodes_of(2, 1, context))["held_gpu_s"] == pytest.approx(4 * 3600)
+
+
+def test_a_merged_jobs_fault_counts_against_the_node_that_had_it():
+    def job(run, *faults):
+        first, second = nodes_of(run)
+        return gc.merge([first, Profile(recording_of(second), faults)])
+
+    link = Finding("rdma-port", "fail", "A port is down", blame="hardware")
+    (fault,) = of(job(1, link), job(2, link), job(3))["faults"]
+    assert (fault["host"], fault["attempts"], fault["attempts_since"]) == ("n1", 2, 1)
 
 
 def test_a_job_that_was_merged_while_it_ran_gives_way_to_its_nodes():

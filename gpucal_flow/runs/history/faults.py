@@ -23,12 +23,16 @@ def repeated_faults(tasks: Sequence[TaskSummary]) -> list[RepeatedFault]:
     """The worst first. A host is listed beside its GPU only if that GPU does not account for its faults."""
     tasks = oldest_first(tasks)
     incidents = [
-        _Incident(place, task, finding, *_where(task, finding))
+        _Incident(place, task, finding, *where)
         for place, task in enumerate(tasks)
         for finding in reversed(task.findings)  # so that the last of a task's is its gravest
         if _is_the_machines(finding, task)
+        for where in _where(task, finding)
     ]
-    places = grouped(range(len(tasks)), lambda place: tasks[place].host) if incidents else {}
+    places: dict[str | None, list[int]] = {}
+    for place, task in enumerate(tasks if incidents else ()):
+        for host in {node.name for node in task.nodes} or {task.host}:
+            places.setdefault(host, []).append(place)
     by_gpu = {gpu: own for gpu, own in grouped(incidents, lambda one: one.gpu).items() if gpu}
     faults = [_fault(own, gpu, places) for gpu, own in by_gpu.items() if len(_places(own)) >= MIN_FAULTS]
     for host, own in grouped(incidents, lambda one: one.host).items():
@@ -46,10 +50,12 @@ def _is_the_machines(finding: Finding, task: TaskSummary) -> bool:
     return finding.blame == "hardware" or (task.is_check and finding.status == "fail" and finding.blame != "code")
 
 
-def _where(task: TaskSummary, finding: Finding) -> tuple[str | None, str | None]:
-    """The host and the GPU. A subject is a GPU's UUID or a host's name."""
-    subject = finding.subject or ""
-    return (task.gpu_hosts[subject], subject) if subject in task.gpu_hosts else (task.host, None)
+def _where(task: TaskSummary, finding: Finding) -> list[tuple[str | None, str | None]]:
+    """The host and the GPU. A subject is a GPU's UUID or a host's name, and a merged profile's evidence has hosts."""
+    if (subject := finding.subject or "") in task.gpu_hosts:
+        return [(task.gpu_hosts[subject], subject)]
+    hosts = finding.evidence.get("hosts") if task.nodes else None
+    return [(host, None) for host in str(hosts).split(",")] if hosts else [(task.host, None)]
 
 
 def _places(incidents: Sequence[_Incident]) -> set[int]:

@@ -29,7 +29,7 @@ MAX_ROWS, MAX_STEP_PAGES = 200, 50
 NOTHING_FOUND = "No GPU profile was found."
 _HOW_TO_BEGIN = (
     "Add @gpu_profile to a Metaflow step or @task.gpu_profile to an Airflow task, or keep the files of gpucal run in "
-    "a folder. Metaflow's local store is found only from the folder that the flow ran in."
+    "a folder. For Metaflow's local store, name a flow or nothing, from the folder that the flow ran in."
 )
 
 
