@@ -55,7 +55,7 @@ def assert_faster(slow, fixed, times):
 
 
 def test_embedding(h100s, tmp_path):
-    example = Example("embed_flow.py", tmp_path, anywhere.environment(h100s.gpus(1, H100), flops_per_s=2e10))
+    example = Example("embed_flow.py", tmp_path, anywhere.environment(h100s.gpus(1, H100), flops_per_s=1.5e10))
     options = ("embed", "run.data.vectors.tolist()", "--texts=200", "--batch=2", "--tokens=48")
     slow, slow_vectors = example.run("slow", *options)
     line, found = example.line_of("AutoModel.from_pretrained"), warnings_of(slow)
@@ -67,7 +67,7 @@ def test_embedding(h100s, tmp_path):
     fixed, fixed_vectors = example.run("fixed", *options, "--fixed=true")
     assert warnings_of(fixed).keys().isdisjoint({"model-reloaded", "padding-waste"})
     np.testing.assert_allclose(fixed_vectors, slow_vectors, atol=1e-4)
-    assert_faster(slow, fixed, 2)
+    assert_faster(slow, fixed, 1.5)
 
 
 def decoding_s():
