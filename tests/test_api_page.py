@@ -24,7 +24,7 @@ def test_the_page_is_current(page):
 
 def test_every_public_name_has_an_entry_with_its_docstring(page):
     entries = dict(re.findall(r"^### (\w+)\n\n(?:```.*?```\n\n)?(.)", page, re.M | re.S))
-    assert entries.keys() == {*gc.__all__, *airflow.__all__} - {"__version__"}
+    assert entries.keys() == {*gc.__all__, *airflow._HOMES} - {"__version__"}
     assert [name for name, first_character in entries.items() if first_character in "|#"] == []
 
 

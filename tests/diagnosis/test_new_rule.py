@@ -24,7 +24,7 @@ def test_a_listed_rule_reaches_the_stored_profile_and_the_page(monkeypatch):
         return Finding("third-gpu", "fail", "Okapi") if device.index == 2 else None
 
     monkeypatch.setattr(diagnosis.rules, "RULES", (*RULES, many_gpus))
-    monkeypatch.setattr(health.rules, "RUN_RULES", (*RUN_RULES, third_gpu))
+    monkeypatch.setattr("gpucal_flow.result.RUN_RULES", (*RUN_RULES, third_gpu))
     profile = gc.load(simulation.profile("healthy").to_dict())
     assert [(f.id, f.status, f.subject) for f in profile.findings if f.id in ("many-gpus", "third-gpu")] == [
         ("third-gpu", "fail", "GPU-simulated-2"),

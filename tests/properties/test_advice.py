@@ -136,6 +136,9 @@ def generated(seed):
 def check(profile):
     run, report = recording_of(profile), report_of(profile)
     assert not [finding for finding in profile.findings if "could not run" in finding.title]
+    if report.next_time is None:  # a running task's first minute, in which nothing is advised
+        assert (run.state, profile.totals.too_short) == ("running", True)
+        return set()
     advice, code = advise(run, profile.findings), report.next_time.details.code or ""
     texts = [*filter(None, (note.action for note in report.notes)), report.next_time.sentence]
     said = {name for name, pattern in SAYS.items() if any(re.search(pattern, text) for text in texts)}

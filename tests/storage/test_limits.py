@@ -45,7 +45,7 @@ def test_what_is_no_file_or_has_no_end_is_refused(tmp_path, monkeypatch, reader)
     os.mkfifo(tmp_path / "pipe")
     causes = {
         tmp_path / "pipe": "nothing is writing to it",
-        tmp_path: "Is a directory|has no config.json",
+        tmp_path: "Is a directory|has no config.json|with no flight-recorder dumps|no GPU profile of a run",
         sparse(tmp_path / "huge", 9 * 2**30): "larger than",
         Path("/dev/zero"): "larger than|longer than",
         Path("~$no-user/a.csv"): "No such file",
