@@ -1,7 +1,7 @@
 """The witness for estimates: real steps on a CPU, weighed by torch's own allocator."""
 
 import contextlib
-import gc
+import gc as collector
 import json
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ def peak_gib(build, batch, *, loss=lambda output: output.loss, autocast=None, tr
     import torch
     from torch.profiler import ProfilerActivity, profile
 
-    gc.collect()  # an earlier run's tensors, if freed during this one, would be taken off its peak
+    collector.collect()  # an earlier run's tensors, if freed during this one, would be taken off its peak
     with _one_thread(torch), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         model, inputs = build().train(trains), batch()
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)

@@ -35,7 +35,7 @@ class ManyTasks(NamedTuple):
 def names_many(source: object) -> bool:
     """Whether it is a folder, a server, or a Metaflow flow, run or step."""
     name = getattr(source, "pathspec", source)
-    if isinstance(name, (str, os.PathLike)) and os.fspath(name) and as_path(name).is_dir():
+    if isinstance(name, (str, os.PathLike)) and os.fspath(name) and os.path.isdir(as_path(name)):  # noqa: PTH112
         return True
     if not isinstance(name, str) or os.path.lexists(name):
         return False
