@@ -50,11 +50,12 @@ DOUBTS: dict[Doubt, str] = {
 # These say nothing against the count of GPUs that worked.
 _OF_MEMORY_ALONE: set[Doubt] = {"preallocated", "leak"}
 # The likely reasons for running out of GPU memory that a larger card is not the first answer to.
-_CURABLE = ("fragmentation", "leak", "long-batch", "other-processes")
+_CURABLE = ("fragmentation", "leak", "long-batch", "other-processes", "outside-pytorch", "capped")
 _VLLM_SETTINGS = ("vllm-kv-cache", "vllm-free-memory")
 
 # A run shows its peak in this long, or in the shorter time if it did MIN_STEPS and its memory had stopped rising.
 _LONG_ENOUGH_S, _WITH_STEPS_S = 60.0, 10.0
+LONG_ENOUGH = f"{_LONG_ENOUGH_S:g} s, or {_WITH_STEPS_S:g} s with {MIN_STEPS} steps and steady GPU memory"
 # Creating a CUDA context shows as a blip. Work, even in rare bursts, goes higher.
 _UNTOUCHED_MEAN_PCT, _UNTOUCHED_MAX_PCT = 1.0, 50.0
 # How much more an out-of-memory failure needs is not known. This is enough to rule out cards of the same class.
