@@ -28,8 +28,8 @@ class RootError:
     """The id of the known message that it matches. None is an exception that matches none."""
     rank: int | None = None
     figures_mib: dict[str, float] = field(default_factory=dict)
-    """From PyTorch's out-of-memory message: `requested`, `free`, `total`, `allocated`, `unallocated` and
-    `other_processes`."""
+    """From PyTorch's out-of-memory message: `requested`, `free`, `total`, `allocated`, `unallocated`, `allowed`
+    and `other_processes`."""
     phase: str | None = None
     """What the traceback shows that it was doing, such as "backward". Like `frame`, only if a GPU ran out of memory."""
     frame: FailedLine | None = None

@@ -23,6 +23,8 @@ END = (
 FIGURES = {"requested": 2 * GIB, "free": GIB, "total": 80 * GIB, "allocated": 30 * GIB, "unallocated": 512}
 OTHER, OURS = "Process 7 has 48.00 GiB memory in use.", "has 31.00 GiB memory in use."
 CROWDED = f"{START} {OTHER} Including non-PyTorch memory, this process {OURS} {END}"
+HIDDEN = f"{START} Including non-PyTorch memory, this process {OURS} {END}"
+CAPPED = CROWDED.replace("1.00 GiB is free", "9.00 GiB is free").replace("Of the", "31.00 GiB allowed; Of the")
 LIBRARY = "/opt/env/lib/python3.11/site-packages"
 FORWARD, BACKWARD = "torch/nn/modules/module.py:_call_impl", "torch/autograd/graph.py:_engine_run_backward"
 OPTIMIZER = "torch/optim/adam.py:_init_group"
@@ -86,6 +88,11 @@ def test_a_childs_traceback_alone_gives_the_phase_and_the_users_line(calls, phas
     ("calls", "message", "reason"),
     [
         ([FORWARD], CROWDED, "other-processes"),
+        ([FORWARD], CAPPED, "capped"),
+        ([FORWARD], CROWDED.replace("Of the", "70.00 GiB allowed; Of the"), "other-processes"),
+        ([FORWARD], HIDDEN, "outside-pytorch"),
+        (["transformers/modeling_utils.py:from_pretrained"], f"{START} {END}", "outside-pytorch"),
+        ([FORWARD], HIDDEN.replace("allocate 2.00", "allocate 60.00"), None),
         ([FORWARD], torch_oom("2.00 GiB", "48.00 GiB", "29.00 GiB"), "fragmentation"),
         ([FORWARD], torch_oom("120.00 GiB", "48.00 GiB", "29.00 GiB"), "too-large"),
         (["transformers/modeling_utils.py:from_pretrained"], None, "too-large"),
@@ -96,7 +103,7 @@ def test_a_childs_traceback_alone_gives_the_phase_and_the_users_line(calls, phas
 def test_the_text_alone_names_a_fix_only_where_it_shows_one(calls, message, reason):
     evidence = of_output(printed(*calls, message=message)).evidence
     assert (evidence["cause"], evidence.get("likely_reason")) == ("gpu-out-of-memory", reason)
-    assert evidence["retry_helps"] == ("unknown" if reason == "other-processes" else "no")
+    assert evidence["retry_helps"] == ("unknown" if reason in ("other-processes", "outside-pytorch") else "no")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +124,17 @@ def test_the_steps_before_it_tell_a_leak_from_a_long_batch_from_one_that_never_f
     evidence = of_output(printed(FORWARD), recording=training(process)).evidence
     assert (evidence.get("likely_reason"), evidence["step"]) == (reason, process.count + 1)
     assert "fitting_batch_size" not in evidence
+
+
+def test_a_leak_is_not_blamed_for_a_request_that_would_not_have_fitted_without_it():
+    leaking = training(rank(40, (16, 4096), (16, 512), 0, allocated_mib=[GIB * (10 + n / 3) for n in range(32)]))
+    outputs = (printed(FORWARD, message=torch_oom(size)) for size in ("2.00 GiB", "40.00 GiB"))
+    assert [of_output(text, recording=leaking).evidence["likely_reason"] for text in outputs] == ["leak", "long-batch"]
+
+
+def test_an_evaluation_that_runs_out_is_not_told_to_lower_the_trainings_batch_size():
+    finding = of_output(printed("transformers/trainer.py:evaluate", FORWARD), recording=training(rank(40)))
+    assert "the evaluation's batch size" in finding.action
 
 
 def test_a_loop_whose_steps_are_not_seen_is_not_taken_to_be_in_its_first():
@@ -141,9 +159,11 @@ def test_the_error_that_data_parallel_quotes_gives_the_figures_and_the_line():
     assert (evidence["other_processes_mib"], evidence["file"]) == (48 * GIB, "train.py")
 
 
-def test_the_line_is_stored_without_its_literals_and_redacting_removes_it(tmp_path):
+@pytest.mark.parametrize("is_bare", [False, True], ids=["with figures", "with nothing else to say"])
+def test_the_line_is_stored_without_its_literals_and_redacting_removes_it(tmp_path, is_bare):
     (script := tmp_path / "private_name.py").write_text("import torch\nscores = scorer(batch, key='hunter2')\n")
-    profile = failed(failure_of_command(1, printed(FORWARD, script=script)))
+    output = printed(message="CUDA out of memory.", script=script) if is_bare else printed(FORWARD, script=script)
+    profile = failed(failure_of_command(1, output), replace(HEALTHY, devices=[]) if is_bare else HEALTHY)
     assert profile.findings[0].message.endswith('private_name.py:2: scores = scorer(batch, key="...")')
     assert not any(word in json.dumps(profile.to_dict()) for word in ("hunter2", str(tmp_path)))
     assert not any(word in json.dumps(redacted(profile).to_dict()) for word in ("private_name", "scorer"))

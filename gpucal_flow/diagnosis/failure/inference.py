@@ -22,6 +22,7 @@ _FATAL_CHECKS = ("device-lost", "xid", "kernel-log", "ecc-uncorrected", "recover
 _SET_UP_CHECKS = ("compute-mode", "fabric")
 # A GPU's fault or a killed process may lie behind these, so the readings are asked first.
 _FALLBACK_CAUSES = ("kernel-error", "peer-failure", "timeout", "exception", "unknown")
+_ERROR_SAYS_SO = "The work's own error says so."
 _ENLARGE_SHM = {
     "metaflow": "Raise shared_memory, in MB, in the step's @resources, @kubernetes or @batch.",
     "airflow": "Mount an emptyDir with medium: Memory at /dev/shm in the task's pod, or set DockerOperator's shm_size.",
@@ -40,6 +41,10 @@ class FailedRun:
 
     def matches(self, *ids: str) -> bool:
         return self.signature is not None and self.signature.id in ids
+
+    @property
+    def hang(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.id == "hang"), None)
 
     @property
     def was_killed(self) -> bool:
@@ -101,13 +106,12 @@ def _gpu_out_of_memory(run: FailedRun) -> InferredCause | None:
     from gpucal_flow.diagnosis.failure.out_of_memory import explain  # other tasks do not pay for the import
 
     message, evidence, fix = explain(run.recording, run.findings, run.root)
-    if "tensors_mib" not in evidence:
-        message = f"{_gpu_peak(run.recording)} {message}".strip() or "The work's own error says so."
+    if "reserved_mib" not in evidence:  # a sentence must come before the line, for redacting to find that
+        message = f"{_gpu_peak(run.recording) or _ERROR_SAYS_SO} {message.strip()}".strip()
     inferred = InferredCause("gpu-out-of-memory", message, evidence=evidence)
     if fix is None:
         return inferred
-    retry_helps = "unknown" if fix.reason == "other-processes" else None  # they may be gone by then
-    return replace(inferred, because=fix.because, action=fix.action, retry_helps=retry_helps)
+    return replace(inferred, because=fix.because, action=fix.action, retry_helps="unknown" if fix.may_pass else None)
 
 
 def _pod_ended(run: FailedRun) -> InferredCause | None:
@@ -126,7 +130,7 @@ def _explicit_error(run: FailedRun) -> InferredCause | None:
     reading = _READINGS[cause](run.recording) if cause in _READINGS else ""
     subject = run.recording.host.name if cause == "host-out-of-memory" else None
     retry_helps = "unknown" if run.matches("vllm-free-memory") else None  # the other processes may be gone by then
-    return InferredCause(cause, reading or "The work's own error says so.", subject, retry_helps=retry_helps)
+    return InferredCause(cause, reading or _ERROR_SAYS_SO, subject, retry_helps=retry_helps)
 
 
 def _host_memory(run: FailedRun) -> InferredCause | None:
@@ -177,17 +181,15 @@ def _stopped(run: FailedRun) -> InferredCause | None:
     """Our own `stop_on`, which explains whatever errors the work then ended with."""
     if (reason := run.recording.stopped_on) not in ("hang", "idle"):
         return None
-    action = "The hang's finding says where to look." if reason == "hang" else None
+    action = run.hang.action if run.hang and reason == "hang" else None
     return InferredCause(reason, action=action, evidence={"stopped_on": reason})
 
 
 def _hang(run: FailedRun) -> InferredCause | None:
-    hang = next((finding for finding in run.findings if finding.id == "hang"), None)
-    if hang is None or not (run.was_killed or run.matches("task-timeout", "stopped")):
+    if (hang := run.hang) is None or not (run.was_killed or run.matches("task-timeout", "stopped")):
         return None
-    return InferredCause(
-        "hang", f"{hang.title}.", hang.subject, "it hung, and timed out" if run.matches("task-timeout") else None
-    )
+    because = "it hung, and timed out" if run.matches("task-timeout") else None
+    return InferredCause("hang", f"{hang.title}.", hang.subject, because, hang.action if run.recording.hang else None)
 
 
 def _full_memory_and_no_error(run: FailedRun) -> InferredCause | None:
@@ -212,7 +214,7 @@ def _fallback(run: FailedRun) -> InferredCause:
         return InferredCause(cause, f"It reached its time limit after {duration(run.recording.duration_s)}.")
     if cause == "peer-failure":
         message = "A collective fails on every rank when one of them dies, hangs or cannot be reached."
-        culprits = next((f.evidence.get("culprit_ranks") for f in run.findings if f.id == "hang"), None)
+        culprits = run.hang and run.hang.evidence.get("culprit_ranks")
         return InferredCause(cause, message + (f" The readings point to rank {culprits}." if culprits else ""))
     if cause == "kernel-error" or (cause == "exception" and is_healthy and not run.was_killed):
         return InferredCause(cause, "The GPUs reported no fault that would end a job." if is_healthy else "")

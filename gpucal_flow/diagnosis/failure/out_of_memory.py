@@ -19,6 +19,8 @@ from gpucal_flow.util.wording import gib
 _FRAGMENTED_SHARE, _MIN_FRAGMENTED_MIB = 0.1, 1024
 # Shares of the card. Less in other processes would only have put the failure off, and less growth did not fill it.
 _OTHERS_SHARE, _LEAK_SHARE = 0.2, 0.1
+# A CUDA context, the libraries' handles and NCCL's buffers are outside the allocator too, and seldom take this much.
+_MIN_OUTSIDE_MIB = 4096
 # A leak raises the floor of each of this many parts of the run.
 _LEAK_PARTS = 4
 # Among few batches a new record may be chance, unless it is by this factor.
@@ -49,6 +51,8 @@ class Fix(NamedTuple):
     message: str
     action: str
     evidence: Evidence = {}  # noqa: RUF012
+    may_pass: bool = False
+    """What held the memory may be gone by the next attempt."""
 
 
 class Explanation(NamedTuple):
@@ -178,13 +182,40 @@ def _cannot_tell(shortage: _Shortage) -> str:
     return "Nothing shows whether it never fits, or grew over time." if _has_both(shortage.mib) else ""
 
 
+def _capped(shortage: _Shortage) -> Fix | None:
+    mib = shortage.mib
+    if "allowed" not in mib or mib.get("requested", math.inf) > mib.get("free", 0):
+        return None
+    message = f"PyTorch was allowed only {_size(mib['allowed'])}, and {_size(mib['free'])} were still free."
+    action = "Raise the share in torch.cuda.set_per_process_memory_fraction, or lower the batch size."
+    return Fix("capped", "PyTorch reached the limit that was set on its GPU memory", message, action)
+
+
 def _other_processes(shortage: _Shortage) -> Fix | None:
     mib = shortage.mib
     is_much = mib.get("other_processes", 0) >= _OTHERS_SHARE * mib.get("total", math.inf)
     if not (is_much and shortage.would_fit_in("other_processes")):
         return None
     action = "Stop the other processes, or give the task a GPU of its own. If they are your ranks, give each its own."
-    return Fix("other-processes", "other processes held the GPU's memory", "", action)
+    return Fix("other-processes", "other processes held the GPU's memory", "", action, may_pass=True)
+
+
+def _outside_pytorch(shortage: _Shortage) -> Fix | None:
+    """A container may not see its neighbours' processes, and PyTorch does not count another library's memory."""
+    mib = shortage.mib
+    if not (_has_both(mib) and {"total", "free"} <= mib.keys()):
+        return None
+    rest = mib["total"] - mib["free"] - mib["allocated"] - mib["unallocated"]
+    if rest < max(_OTHERS_SHARE * mib["total"], _MIN_OUTSIDE_MIB) or mib.get("requested", 0) > rest + mib["free"]:
+        return None
+    return Fix(
+        "outside-pytorch",
+        "something other than PyTorch held the GPU's memory",
+        f"Another {_size(rest)} were in use outside its allocator.",
+        "Look in nvidia-smi on the host for another process on this GPU. If there is none, look for another library "
+        "in yours: JAX and TensorFlow take most of a GPU when they start.",
+        may_pass=True,
+    )
 
 
 def _leak(shortage: _Shortage) -> Fix | None:
@@ -198,7 +229,9 @@ def _leak(shortage: _Shortage) -> Fix | None:
         message = f"Its memory had grown steadily, by {_size(grown_mib)}."
     else:
         return None
-    if grown_mib < _LEAK_SHARE * shortage.mib.get("total", max(levels, default=0)):
+    mib = shortage.mib
+    would_have_fitted = mib.get("requested", 0) <= grown_mib + mib.get("unallocated", 0) + mib.get("free", math.inf)
+    if grown_mib < _LEAK_SHARE * mib.get("total", max(levels, default=0)) or not would_have_fitted:
         return None
     action = "Look for what each step adds to a list or a total. Keep loss.item(), or .detach().cpu(), not the tensor."
     because = "a leak from step to step filled the GPU's memory"
@@ -251,6 +284,9 @@ def _never_fits(shortage: _Shortage) -> Fix | None:
     if shortage.phase == "loading":
         action = "Load it in bf16 or quantized, and free any earlier copy; or shard it, or use a larger GPU."
         return _too_large("The weights did not fit, whatever the batch size.", action)
+    if shortage.phase == EVALUATION and shortage.rank and shortage.rank.count >= _STEPS_TO_PEAK:
+        action = "Lower the evaluation's batch size, run it under torch.no_grad(), and move its outputs to the CPU."
+        return _too_large("The training's own steps fitted.", action)
     if shortage.phase == "optimizer" and step == 1:
         action = "Use an 8-bit or a fused optimizer, LoRA, or ZeRO or FSDP to shard its state; or a larger GPU."
         return _too_large("The optimizer's state did not fit, and a smaller batch frees little of that.", action)
@@ -280,10 +316,12 @@ def _too_large(message: str, action: str, batch_size: int | None = None) -> Fix:
 
 
 _FIXES: tuple[Callable[[_Shortage], Fix | None], ...] = (
+    _capped,
     _other_processes,
     _leak,
     _fragmentation,
     _larger_batch,
+    _outside_pytorch,
     _never_fits,
 )
 

@@ -11,6 +11,7 @@ _FIGURES = {
     "total": rf"total capaci?ty of {_SIZE}|{_SIZE} total capacity",  # 2.1 misspells it
     "allocated": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
     "unallocated": rf"{_SIZE} is reserved by PyTorch but unallocated",
+    "allowed": rf"{_SIZE} allowed;",  # only under set_per_process_memory_fraction
 }
 _RESERVED = rf"{_SIZE} reserved in total"  # before 2.1
 _THIS_PROCESS, _A_PROCESS = rf"this process has {_SIZE}", rf"Process \d+ has {_SIZE} memory in use"
