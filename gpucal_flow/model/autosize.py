@@ -13,3 +13,5 @@ class Autosize:
     written_memory_mib: float | None = None
     runs: int = 0
     """The good runs that it rests on."""
+    not_counted: str | None = None
+    """Why the last run is not among too few good ones: a key of `NOT_COUNTED` in sizing/advice/resize.py."""

@@ -27,7 +27,21 @@ def test_an_over_asked_step_shrinks_after_three_runs(driver, tmp_path):
     assert "to 1,024 MiB. That covers the peaks of its last 3 good runs" in flow.run()
     (context,), ids = flow.ask(f"[{CONTEXTS}, [finding.id for finding in gc.load(run['start'].task).findings]]")
     assert (context["requested_gpus"], context["requested_memory_mib"], "autosize" in ids) == (1, 1024, True)
-    assert context["autosize"] == {"outcome": "resized", "written_cpus": 16, "written_memory_mib": 64000, "runs": 3}
+    assert context["autosize"] == {
+        "outcome": "resized",
+        "written_cpus": 16,
+        "written_memory_mib": 64000,
+        "runs": 3,
+        "not_counted": None,
+    }
+
+
+@pytest.mark.slow
+def test_a_step_whose_runs_are_short_is_told_why_nothing_changes(driver, tmp_path):
+    flow = Flow(tmp_path, one_step(STEP, "wait_for_card()"))
+    flow.environment["GPUCAL_AUTOSIZE_TIMEOUT"] = "60"
+    flow.run()
+    assert "has 0. The last run does not count: it was too short to show its peak, which takes 60 s" in flow.run()
 
 
 @pytest.mark.slow

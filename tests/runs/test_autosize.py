@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from gpucal_flow.model.autosize import Autosize
+from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recording import Context, Request
 from gpucal_flow.runs.autosize import next_request
-from gpucal_flow.sizing.advice.resize import OUTCOMES, Resize, explain, resized
+from gpucal_flow.sizing.advice.resize import NOT_COUNTED, OUTCOMES, Resize, explain, resized
 from tests.support.histories import GPU_OOM, RAM_OOM, task
 
 WRITTEN = Context("metaflow", None, None, 1, 8, 32768)
@@ -29,20 +30,23 @@ def test_it_shrinks_after_three_good_runs_and_then_holds_steady():
 
 
 @pytest.mark.parametrize(
-    "third",
+    ("third", "why"),
     [
-        {"simulated": True},
-        {"duration_s": 5},
-        GPU_OOM,
-        KILLED,
-        {"memory": 65536},
-        {"context": {"requested_gpus": 2}},
-        {"context": {"requests": [Request("kubernetes")]}},
+        ({"simulated": True}, "simulated"),
+        ({"duration_s": 5}, "short"),
+        (GPU_OOM, "gpu-out-of-memory"),
+        (KILLED, "failed"),
+        ({"devices": []}, "no-gpu"),
+        ({"memory": 65536}, "other-request"),
+        ({"context": {"requested_gpus": 2}}, "other-request"),
+        ({"context": {"requests": [Request("kubernetes")]}}, "other-request"),
     ],
     ids=str,
 )
-def test_a_run_that_does_not_show_what_this_request_needs_is_not_counted(third):
-    assert next_request(WRITTEN, [*GOOD[:2], task(3, **third)]) == Resize("too-few-runs", 2)
+def test_a_run_that_does_not_show_what_this_request_needs_is_not_counted_and_the_log_says_why(third, why):
+    resize = next_request(WRITTEN, [*GOOD[:2], task(3, **third)])
+    assert resize == Resize("too-few-runs", 2, not_counted=why)
+    assert explain(resized(WRITTEN, resize))[1].endswith(f"has 2. The last run does not count: {NOT_COUNTED[why]}.")
 
 
 def test_the_tasks_of_a_foreach_are_one_run_and_the_largest_decides():
@@ -84,6 +88,15 @@ def test_a_run_that_died_before_it_had_a_profile_gets_the_written_request_back()
 
 def test_a_failure_that_is_not_of_ram_changes_nothing():
     assert next_request(WRITTEN, [*GOOD, sized(4, **GPU_OOM)]) == SMALL
+    shut = replace(sized(4), is_check=True, recommendation=None, findings=[Finding("xid", "fail")])
+    assert next_request(WRITTEN, [*GOOD, shut]) == SMALL
+
+
+@pytest.mark.parametrize("sign", ["cpu-throttled", "input-bound"])
+def test_a_step_that_waits_for_the_cpus_that_were_cut_gets_them_all_back(sign):
+    starved = replace(sized(4, cores=2), findings=[Finding(sign, "warn")])
+    later = sized(5, SMALL._replace(cpus=None))
+    assert [next_request(WRITTEN, [*GOOD, starved, *more])[2:4] for more in ([], [later])] == [(None, 4096)] * 2
 
 
 def test_a_retry_gets_the_written_request_and_the_profile_holds_both():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpucal_flow.model.autosize import Autosize
 from gpucal_flow.model.recording import Context
+from gpucal_flow.sizing.advice.usage import DOUBTS, LONG_ENOUGH
 from gpucal_flow.util.arguments import as_number
 from gpucal_flow.util.wording import counted
 
@@ -22,6 +23,13 @@ OUTCOMES = {
     "no-history": "the earlier runs could not be read, or not in time",
     "not-applied": "{not_applied}",
 }
+NOT_COUNTED = {
+    **{str(doubt): words for doubt, words in DOUBTS.items()},
+    "short": f"it was too short to show its peak, which takes {LONG_ENOUGH}",
+    "other-request": "it had another request, or ran in another way",
+    "no-gpu": "it held no GPU",
+    "simulated": "it was simulated",
+}
 _NOT_APPLIED = {
     "metaflow": "only `run` and `resume` can change it; a scheduler fixes a step's resources at deployment",
     "airflow": "the task does not run in a pod whose request gpucal could change",
@@ -35,6 +43,7 @@ class Resize(NamedTuple):
     cpus: float | None = None
     """None keeps what the user wrote, as it does for `memory_mib`."""
     memory_mib: float | None = None
+    not_counted: str | None = None
 
     def for_attempt(self, *, is_retry: bool) -> "Resize":
         """A killed attempt seldom says why, so any retry goes back to the written request."""
@@ -52,7 +61,9 @@ def resized(context: Context, resize: Resize) -> Context:
         context,
         requested_cpus=resize.cpus or context.requested_cpus,
         requested_memory_mib=resize.memory_mib or context.requested_memory_mib,
-        autosize=Autosize(resize.outcome, context.requested_cpus, context.requested_memory_mib, resize.runs),
+        autosize=Autosize(
+            resize.outcome, context.requested_cpus, context.requested_memory_mib, resize.runs, resize.not_counted
+        ),
     )
 
 
@@ -77,6 +88,8 @@ def explain(context: Context) -> tuple[str, str]:
             good_runs=good_runs,
             not_applied=_NOT_APPLIED.get(context.orchestrator or "", "nothing could change it"),
         )
+        if flaw := NOT_COUNTED.get(autosize.not_counted or ""):
+            why += f". The last run does not count: {flaw}"
         return "Autosize left the request as it was written", f"{why[0].upper()}{why[1:]}."
     amounts = (
         (autosize.written_cpus, context.requested_cpus, "CPUs from {:g} to {:g}"),
