@@ -8,7 +8,6 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.airflow import compat
-from gpucal_flow.airflow.operators import GpuCheckOperator
 from gpucal_flow.airflow.pod_requests import cut_request, requested_by
 from gpucal_flow.airflow.policies import ANNOTATION
 from gpucal_flow.util.errors import describe
@@ -28,8 +27,7 @@ def annotate(task: Any, arguments: dict[str, Any], options: list[str]) -> None:
 
     `arguments` is where the task keeps its own: a mapped one has no setter for its `executor_config`.
     """
-    kind, asked = task.operator_class, requested_by(task)
-    if compat.HAS_TAB and asked and isinstance(kind, type) and issubclass(kind, GpuCheckOperator):
+    if compat.HAS_TAB and (asked := requested_by(task)):
         from kubernetes.client import V1ObjectMeta
 
         pod = copy.deepcopy(task.executor_config["pod_override"])  # other tasks may share it

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from datetime import timedelta
@@ -183,3 +186,34 @@ def test_a_database_that_stalls_or_fails_leaves_the_request(tmp_path, monkeypatc
     stalled = threading.Event()
     assert (in_time(stalled.wait).outcome, in_time(lambda: 1 / 0).outcome) == ("no-history", "no-history")
     stalled.set()
+
+
+OTHERS = """
+import sys
+from types import SimpleNamespace
+from airflow import settings
+from airflow.providers.standard.operators.empty import EmptyOperator
+
+class Ambiguous:
+    def __bool__(self):
+        raise ValueError("as an array does")
+
+task = EmptyOperator(task_id="theirs")
+task.autosize = Ambiguous()
+settings.task_policy(task)
+pod = SimpleNamespace(metadata=None)
+settings.pod_mutation_hook(pod)
+order = [one.plugin_name for one in settings.get_policy_plugin_manager().hook.pod_mutation_hook.get_hookimpls()]
+print(task.owner, pod.seen, order[-1], "gpucal_flow.airflow.operators" in sys.modules)
+"""
+
+
+@pytest.mark.skipif(not HAS_STATE_STORE, reason="needs Airflow 3.3")
+def test_our_policies_leave_other_operators_alone_and_run_before_the_clusters_own_pod_hook(tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/airflow_local_settings.py").write_text(
+        "def task_policy(task): task.owner = 'policy'\ndef pod_mutation_hook(pod): pod.seen = True"
+    )
+    environment = os.environ | {"AIRFLOW_HOME": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", OTHERS], env=environment, text=True)
+    assert output.splitlines()[-1] == "policy True gpucal False"  # pluggy calls the last of its list first
