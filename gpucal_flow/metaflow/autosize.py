@@ -11,7 +11,8 @@ from typing import Any
 import metaflow
 from metaflow import StepMutator
 
-from gpucal_flow.metaflow import internals, resources
+from gpucal_flow.metaflow import resources
+from gpucal_flow.metaflow.launch_hooks import LaunchHook, metadata_of
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.model.recording import Context, Request
 from gpucal_flow.processes.descriptors import Descriptor
@@ -30,7 +31,7 @@ class GpuResize(StepMutator):
         """Metaflow insists on this; @gpu_profile reads the arguments."""
 
 
-class Autosizer(internals.LaunchHook):
+class Autosizer(LaunchHook):
     name = "gpu_autosize"
     look_up: "_LookUp | None" = None
 
@@ -79,7 +80,7 @@ class _LookUp:
         try:
             timeout_s = history_timeout_s()
             self._deadline_s, self._answer = time.monotonic() + timeout_s, Descriptor.temporary()
-            where = {"run": run, "metadata": internals.metadata_of(datastore), "namespace": metaflow.get_namespace()}
+            where = {"run": run, "metadata": metadata_of(datastore), "namespace": metaflow.get_namespace()}
             request = json.dumps({**where, "written": to_plain(written)})
             launcher = Launcher("metaflow.earlier_runs", request, imports="caller", lifetime_s=timeout_s)
             self._process = launcher.detach(stdout=self._answer)

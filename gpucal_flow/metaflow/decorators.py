@@ -8,6 +8,7 @@ from metaflow.exception import MetaflowException
 
 from gpucal_flow.health.check.criteria import resolve_criteria
 from gpucal_flow.metaflow import internals, resources, shipping
+from gpucal_flow.metaflow.launch_hooks import forward_to_deployed_tasks
 from gpucal_flow.metaflow.options import DecoratorSignature, Options, importable_name, parse_options, shipped_config
 from gpucal_flow.metaflow.wrappers import GpuJoinGuard, GpuStop, GpuWatch
 from gpucal_flow.monitor.sampler_process import SHIPPED_BINDING, binding_path
@@ -63,7 +64,7 @@ class gpu_profile(DecoratorSignature, StepMutator):
 
     def mutate(self, mutable_step: Any) -> None:
         _attach("@gpu_profile", mutable_step, *self.get_args_kwargs())
-        internals.forward_to_deployed_tasks(self, mutable_step)
+        forward_to_deployed_tasks(self, mutable_step)
 
     def add_to_package(self) -> Iterator[tuple[str, str]]:
         return _files_to_ship(self.get_args_kwargs()[1])

@@ -4,15 +4,17 @@
 one, so the task asks too, and raises the first error again in place of its body.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from metaflow import Task
 from metaflow.exception import MetaflowException
 
-from gpucal_flow.diagnosis.failure.retries import RetryVerdict, retry_verdict
-from gpucal_flow.metaflow import internals
+from gpucal_flow.diagnosis.failure.retries import RetryVerdict, job_verdict, retry_verdict
+from gpucal_flow.metaflow.launch_hooks import LaunchHook, PendingAttempt
+from gpucal_flow.model.recording import Context
 from gpucal_flow.result import Profile, recording_of, restored
-from gpucal_flow.storage.metaflow_tasks import own_profile
+from gpucal_flow.storage.metaflow_tasks import from_pathspec, own_profile
 from gpucal_flow.util.errors import describe
 
 
@@ -33,15 +35,13 @@ class Retry:
         self.verdict = RetryVerdict("default", "It left no profile, so your own retry policy holds.")
         try:
             task = Task(pathspec, attempt=attempt - 1, _namespace_check=False)
-            document: Any = own_profile(task)
-            if document is None:
+            self.profile = _ended_profile(task)
+            if self.profile is None:
                 return
-            self.profile = restored(
-                {**document, "state": "interrupted"} if document["state"] == "running" else document
-            )
             recording = recording_of(self.profile)
             self._error = task.exception if recording.state == "failed" else None
-            verdict = retry_verdict(recording, self.profile.findings)
+            nodes = (self.profile, *_other_nodes(pathspec, recording.context))
+            verdict = job_verdict([retry_verdict(recording_of(node), node.findings) for node in nodes])
             if verdict.action == "stop" or recording.context.attempt == attempt - 1:
                 self.verdict = verdict
         except Exception as error:  # noqa: BLE001
@@ -63,13 +63,30 @@ class Retry:
         raise same(self._error.exception) from EarlierAttempt(f"\n{self._error.stacktrace}")
 
 
-class RetryGate(internals.LaunchHook):
+def _ended_profile(task: Any) -> Profile | None:
+    document: Any = own_profile(task)
+    if document is None:
+        return None
+    return restored({**document, "state": "interrupted"} if document["state"] == "running" else document)
+
+
+def _other_nodes(pathspec: str, context: Context) -> Iterator[Profile]:
+    """Those of the same attempt of a @parallel step. The first node may only have lost the one that failed."""
+    for task in from_pathspec(pathspec.rpartition("/")[0]) if context.job_id else ():
+        if task.pathspec != pathspec and task.current_attempt >= (context.attempt or 0):
+            profile = _ended_profile(Task(task.pathspec, attempt=context.attempt, _namespace_check=False))
+            other = recording_of(profile).context if profile else Context()
+            if profile and (other.job_id, other.attempt) == (context.job_id, context.attempt):
+                yield profile
+
+
+class RetryGate(LaunchHook):
     """In `flow.py run`, ahead of @kubernetes and @batch, so that no machine is started for a pointless retry."""
 
     name = "gpu_retry_by_cause"
 
     def runtime_step_cli(self, cli_args: Any, retry_count: int, max_user_code_retries: int, ubf_context: Any) -> None:
-        if 0 < retry_count <= max_user_code_retries and (launch := internals.PendingAttempt.of(cli_args)):
+        if 0 < retry_count <= max_user_code_retries and (launch := PendingAttempt.of(cli_args)):
             launch.share_metadata_with_the_client()
             if (retry := Retry(launch.pathspec, retry_count)).is_pointless:
                 launch.give_up(retry.verdict.reason)

@@ -154,8 +154,8 @@ class WatchedTask:
 
 
 def _pointless_retry() -> "Retry | None":
-    """This attempt, if the one before it failed in a way that would repeat."""
-    if not current.retry_count:
+    """This attempt, if the one before it failed in a way that would repeat. A job's first node decides for all."""
+    if not current.retry_count or (current.get("is_parallel") and current.parallel.node_index):
         return None
     from gpucal_flow.metaflow.retries import Retry
 

@@ -8,6 +8,7 @@ from metaflow import UserStepDecorator
 from metaflow.exception import MetaflowException
 
 from gpucal_flow.metaflow import internals
+from gpucal_flow.metaflow.launch_hooks import LaunchHook
 from gpucal_flow.metaflow.options import parse_options
 from gpucal_flow.metaflow.watched_task import WatchedTask
 from gpucal_flow.util.errors import describe, warn
@@ -54,7 +55,7 @@ class GpuWatch(UserStepDecorator):
         return exception  # None would swallow it
 
 
-class GpuStop(internals.LaunchHook):
+class GpuStop(LaunchHook):
     """Added for `stop_on`. It stops the body with a KeyboardInterrupt, which other decorators would not be shown."""
 
     name = "gpu_stop_on"

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpucal_flow.diagnosis.failure.retries import retry_verdict
+from gpucal_flow.diagnosis.failure.retries import RetryVerdict, job_verdict, retry_verdict
+from gpucal_flow.model.conditions import NodeCondition
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recording import Context
@@ -57,6 +58,24 @@ def test_only_a_failure_that_is_sure_to_repeat_stops_the_retries(error, scenario
 )
 def test_running_out_of_memory_is_retried_only_if_the_next_try_has_more_of_it(error, resize, expected):
     assert verdict(error, context=resized(WRITTEN, resize)) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "expected"),
+    [
+        (None, "interrupted", "stop"),
+        ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "failed", "stop"),
+        ("ConnectionError: the bucket did not answer", "failed", "default"),
+    ],
+)
+def test_a_kill_in_the_cgroup_stops_the_retries_only_if_a_process_of_this_task_died(error, state, expected):
+    host = replace(simulation.recording().host, condition=NodeCondition(oom_kills=1))
+    assert verdict(error, state=state, host=host) == expected
+
+
+def test_any_nodes_bad_hardware_is_retried_and_otherwise_any_nodes_sure_failure_stops_the_job():
+    peer, sure, broken = RetryVerdict("retry", ""), RetryVerdict("stop", ""), RetryVerdict("retry", "", True)
+    assert [job_verdict(nodes) for nodes in ([peer, sure], [sure, peer, broken], [peer])] == [sure, broken, peer]
 
 
 def test_a_gate_that_found_bad_hardware_is_retried_on_another_node():

@@ -68,7 +68,7 @@ def test_under_a_scheduler_the_retries_raise_the_first_error_without_the_body(dr
     """Argo Workflows launches each retry itself, which is what `run` does once our hook finds nothing that it knows."""
     before = (
         FAILURES
-        + "    from gpucal_flow.metaflow import internals\n    internals.PendingAttempt.of = lambda cli_args: None"
+        + "    from gpucal_flow.metaflow import launch_hooks\n    launch_hooks.PendingAttempt.of = lambda args: None"
     )
     flow = Flow(tmp_path, one_step(BY_CAUSE, "work(OOM)", before))
     flow.run(succeeds=False)
@@ -100,20 +100,30 @@ def test_a_kill_without_a_cause_keeps_its_retries(driver, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_parallel_step_runs_once_on_each_node(driver, tmp_path):
-    source = """
+@pytest.mark.parametrize(
+    ("errors", "attempts"),
+    [
+        ("OOM, OOM", 1),
+        ("RuntimeError('NCCL error: ncclRemoteError'), OOM", 1),
+        ("RuntimeError('uncorrectable ECC error encountered'), RuntimeError('device-side assert triggered')", 2),
+    ],
+    ids=["both ran out", "the first lost its peer", "bad hardware"],
+)
+def test_the_nodes_of_a_parallel_step_run_again_together_or_not_at_all(driver, tmp_path, errors, attempts):
+    source = f"""
     class F(FlowSpec):
         @step
         def start(self): self.next(self.train, num_parallel=2)
-        @retry(times=2)
+        @retry(times=1)
         @gpu_profile(retry_by_cause=True, autosize=True)
         @parallel
         @step
         def train(self):
             work()
-            while len(Path("bodies").read_text().split()) < 2:
+            done = f".metaflow/F/*/train/*_node_1/{{current.retry_count}}.DONE.lock"
+            while not (current.parallel.node_index or [*Path().glob(done)]):
                 time.sleep(0.1)
-            raise OOM
+            raise [{errors}][current.parallel.node_index]
             self.next(self.join)
         @step
         def join(self, inputs): self.next(self.end)
@@ -121,5 +131,6 @@ def test_a_parallel_step_runs_once_on_each_node(driver, tmp_path):
         def end(self): pass
     """
     flow = Flow(tmp_path, FAILURES + source)
-    assert flow.run(succeeds=False).count("gpucal: Autosize left the request as it was written. It names no CPUs") == 2
-    assert bodies(flow) == ["train"] * 2
+    output = flow.run(succeeds=False)
+    assert output.count("gpucal: Autosize left the request as it was written. It names no CPUs") == 2 * attempts
+    assert bodies(flow) == ["train"] * 2 * attempts
