@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -202,6 +203,26 @@ def test_a_class_that_is_pickled_by_value_takes_nothing_of_ours():
         model(ONES)
         torch.optim.SGD(model.parameters(), lr=0).step()
         assert pickle.loads(pickle.dumps(vars(Model)[CALL_SLOT])) is None
+
+
+@pytest.mark.parametrize("question", [1, 2])
+def test_a_timeout_that_strikes_within_the_hook_leaves_the_model_usable(question):
+    model, asked = Model().eval(), []
+
+    def strike(frame, event, _):  # where Python would run a signal's handler
+        if event == "call" and frame.f_code.co_name == "__get__" and (asked.append(1) or len(asked) == question):
+            raise TimeoutError
+
+    expected = model(ONES).tolist()
+    with gc.profile() as watch:
+        sys.setprofile(strike)
+        try:
+            with pytest.raises(TimeoutError):
+                model(ONES)
+        finally:
+            sys.setprofile(None)
+        assert [model(ONES).tolist() for _ in range(3)] == [expected] * 3
+    assert batches(watch) == 3
 
 
 def test_nested_watches_each_count_their_own_and_an_error_passes_through():

@@ -65,8 +65,8 @@ class CallListener(Protocol):
 class _ThreadState(threading.local):
     is_quiet = False
     call: ModelCall | None = None
-    is_promised = False
-    """torch asks twice: whether there is a wrapper, and then for it."""
+    promised_at = 0
+    """torch asks twice: whether there is a wrapper, and then for it. This is the first question's place in its code."""
 
 
 class _CallSlot:
@@ -81,13 +81,14 @@ class _CallSlot:
         if self._is_traced() or (thread := self._thread).is_quiet:
             return module.__dict__.get(CALL_SLOT)
         hook = self._hook
-        if thread.is_promised:
-            thread.is_promised = False
-            return MethodType(hook.call_module, module)
+        if promised_at := thread.promised_at:
+            thread.promised_at = 0
+            if hook.is_second_question(sys._getframe(1), promised_at):
+                return MethodType(hook.call_module, module)
         is_wanted = not hook.is_under_compiler() and hook.wants(module, sys._getframe(1))
         # Another thread may take us off the class, but cannot run between this last test and torch's second question.
         if is_wanted and CALL_SLOT in self._table and self._table[CALL_SLOT] is self:
-            thread.is_promised = True
+            thread.promised_at = sys._getframe(1).f_lasti
             return True
         return module.__dict__.get(CALL_SLOT)
 
@@ -146,6 +147,10 @@ class CallHook:
                 setattr(kind, CALL_SLOT, None)
             elif CALL_SLOT in vars(kind):
                 delattr(kind, CALL_SLOT)
+
+    def is_second_question(self, asker: FrameType, first_at: int) -> bool:
+        """It may never have come: a signal handler can raise between the two."""
+        return asker.f_code is self._asker and asker.f_lasti != first_at
 
     def wants(self, module: Any, asker: FrameType) -> bool:
         if asker.f_code is not self._asker:
