@@ -67,7 +67,7 @@ def test_embedding(h100s, tmp_path):
     fixed, fixed_vectors = example.run("fixed", *options, "--fixed=true")
     assert warnings_of(fixed).keys().isdisjoint({"model-reloaded", "padding-waste"})
     np.testing.assert_allclose(fixed_vectors, slow_vectors, atol=1e-4)
-    assert_faster(slow, fixed, 1.5)
+    assert_faster(slow, fixed, 2)
 
 
 def decoding_s():
