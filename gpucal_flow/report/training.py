@@ -38,6 +38,7 @@ def tables(recording: Recording, totals: Totals) -> list[Section]:
         "GPU": lambda rank: recording.label_of(rank.gpu),
         "Steps": lambda rank: None if rank.inference else f"{rank.count:,}",
         "Batches": lambda rank: f"{rank.count:,}" if rank.inference else None,
+        "Items/s": lambda rank: _said(wording.rate, rank.samples_per_s) if rank.inference else None,
         "First after": lambda rank: _said(wording.duration, rank.first_s),
         f"Median {step}": lambda rank: _said(wording.brief, rank.p50_s),
         "p90": lambda rank: _said(wording.brief, rank.p90_s),

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -90,7 +91,7 @@ def test_a_starved_loader_is_named_with_its_line_and_workers(gpu):
     finding = watched(gpu, work)[1]["input-bound"]
     assert finding.title == "Inference waited for data 80% of the time"
     assert finding.evidence["place"] == line_of(work, 1)
-    assert "(now 0)" in finding.action or "num_workers=0" in finding.action
+    assert ("(now 0)" in finding.action, line_of(work, 1) in finding.action) == (True, True)
 
 
 def test_gpu_work_between_the_calls_is_no_wait_for_data(gpu):
@@ -126,6 +127,39 @@ def test_items_are_counted_by_the_inputs_shape(gpu, inputs, items):
     model = Net().eval()
     model.forward = lambda _: None
     assert watched(gpu, lambda: [model(inputs) for _ in range(3)])[0].inference.items == 3 * items
+
+
+def four_fetches_at_a_time(batches):
+    iterator = iter(batches)
+    while group := [*itertools.islice(iterator, 4)]:
+        yield from group
+
+
+LOADER_LOOPS = {
+    "three views of each batch": (lambda batches: (view for one in batches for view in (one, -one, 2 * one)), 12, 96),
+    "each batch in halves": (lambda batches: (half for one in batches for half in one.split(4)), 24, 96),
+    "fetched in groups": (four_fetches_at_a_time, 12, 96),
+    "its first batch again and again": (lambda batches: [next(iter(batches))] * 20, 20, 160),
+}
+
+
+@pytest.mark.parametrize("loop", LOADER_LOOPS)
+def test_a_loaders_items_count_once_however_often_the_model_sees_them(gpu, loop):
+    model, (inputs_from, count, items) = Net(gpu).eval(), LOADER_LOOPS[loop]
+    training, _ = watched(gpu, lambda: [model(values) for values in inputs_from(loader(12, size=(8, 4)))])
+    assert (training.count, training.inference.items) == (count, items)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_run_that_is_all_warm_up_still_has_its_rates(gpu, count):
+    model = Net(gpu, seconds=2.0).eval()
+    training, _ = watched(gpu, lambda: (gpu.clock.sleep(9), [model(*masked([5, 10], 10)) for _ in range(count)]))
+    assert (training.samples_per_s, training.inference.tokens_per_s, training.p50_s) == (1, 7.5, None)
+
+
+def test_a_loader_that_keeps_up_with_no_workers_gets_no_advice(gpu):
+    model, batches = Net(gpu).eval(), loader(20, lambda _: gpu.clock.sleep(0.002), (8, 4))
+    assert {*watched(gpu, lambda: [(model(one), gpu.synchronize()) for one in batches])[1]} == {"fp32-inference"}
 
 
 def test_threads_that_share_a_model_are_all_counted():
@@ -234,6 +268,26 @@ def test_padding_is_read_from_the_masks_with_no_wait(gpu, batch, share, length):
         finding = found["padding-waste"]
         assert (finding.status, finding.evidence["padding_share"]) == ("warn", share)
         assert ("max_length" in finding.action) == bool(length)
+
+
+IDS, MASK = masked([10, 5, 3, 2], 10)
+MASKS = {
+    "booleans": ({"attention_mask": MASK.bool()}, 0.5),
+    "ones and zeros as floats": ({"attention_mask": MASK.float()}, 0.5),
+    "a tokenizer's, by another name": ({"mask": MASK}, 0.5),
+    "additive": ({"attention_mask": MASK.float().log()}, None),
+    "True on the padding": ({"attention_mask": MASK == 0}, None),
+    "causal": ({"attention_mask": torch.ones(10, 10, dtype=torch.long).tril()}, None),
+    "of the tokens to predict": ({"mask": MASK.bool()}, None),
+}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_only_a_mask_of_the_real_tokens_is_read_as_one(gpu, kind):
+    model, (options, share) = Net().eval(), MASKS[kind]
+    model.forward = lambda ids, **_: None
+    training, found = watched(gpu, lambda: [(model(IDS, **options), gpu.launch(0.01)) for _ in range(12)])
+    assert (training.inference.padding_share, "padding-waste" in found) == (share, bool(share))
 
 
 def test_a_tensor_on_the_gpu_is_read_only_once_the_gpu_has_got_there(gpu):

@@ -163,7 +163,8 @@ def _loader_advice(recording: Recording, training: Training, share: float) -> tu
     if cpus:
         more = f"The task has {cores:g} CPUs, so ask for {request_for(recording, 'cpus', cpus)} and add workers"
     earlier = f"prepare the data in an earlier {unit_of_work(recording.context)}"
-    return f"The loader does not keep up with num_workers={set_up.loader_workers}. {more}, or {earlier}.", cpus
+    loader = f"The loader{at(set_up, 'loader_workers')}"
+    return f"{loader} does not keep up with num_workers={set_up.loader_workers}. {more}, or {earlier}.", cpus
 
 
 def _doubled_cpus(recording: Recording, training: Training) -> int | None:

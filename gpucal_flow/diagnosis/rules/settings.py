@@ -200,7 +200,7 @@ def observed_advice(recording: Recording, findings: Sequence[Finding]) -> list[F
     capabilities = [float(device.compute_capability or 0) for device in task_devices(recording)]
     irrelevant = {one.id for one in _GPU if one.needs_ampere and min(capabilities, default=0) < _AMPERE}
     if training.kind == "inference":  # it makes one pass, and has a rule of its own for precision
-        irrelevant |= {*ADVICE} - {"loader-workers", "loader-prefetch"}
+        irrelevant |= {*ADVICE} - ({"loader-workers", "loader-prefetch"} if "input-bound" in shown else set())
     if training.phases_s.get("data", 0) < WELL_FED_SHARE * sum(training.phases_s.values()):
         irrelevant |= {one.id for one in _LOADER}
     if training.count * (training.mean_s or 0) < _WORTH_COMPILING_S:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -35,7 +36,13 @@ class _Batch(threading.local):
         self.calls: dict[tuple[object, int], CalledModel] = {}
         self.fetched: int | None = None
         """The size of a batch that was fetched since the last call."""
+        self.loader: tuple[weakref.ref[Any], int] | None = None
+        """The iterator that this batch alone was fetched from, and its size."""
         self.has_graph = False
+
+    def is_the_loaders(self, items: int) -> bool:
+        """Whether a call on so many items is one more on the fetched batch, as in augmenting, decoding or denoising."""
+        return self.loader is not None and self.loader[1] == items and self.loader[0]() is not None
 
 
 class _Open(NamedTuple):
@@ -71,7 +78,8 @@ class InferenceWatch:
         return not (self._as_if_training and may_learn)
 
     def batch_fetched(self, iterator: Any, samples: int) -> None:
-        self._batch.fetched = samples
+        batch = self._batch
+        batch.loader, batch.fetched = (weakref.ref(iterator), samples) if batch.fetched is None else None, samples
         self._observer.batch_fetched(iterator)
 
     def call_began(self, call: ModelCall, model: CalledModel) -> _Open:
@@ -130,11 +138,16 @@ class InferenceWatch:
         timeline, padding_share = self._timeline, self._padding.share()
         rank = rank if self._tracker.is_by_hand else self._tracker.rank_of(timeline, self._count)
         real_share, total_s = 1 - (padding_share or 0), timeline.log.total_s
+        tokens = round(self._input_tokens * real_share) + self._new_tokens
         timed_tokens = timeline.input_tokens * real_share + timeline.new_tokens
+        if not total_s and (total_s := timeline.whole_s):  # too few batches to leave out the warm-up
+            timed_tokens = tokens
+            if not self._tracker.is_by_hand:
+                rank = replace(rank, samples_per_s=round(self._items / total_s, 3) or None)
         inference = Inference(
             has_marked_steps=self._tracker.is_by_hand,
             items=self._items,
-            tokens=round(self._input_tokens * real_share) + self._new_tokens or None,
+            tokens=tokens or None,
             tokens_per_s=round(timed_tokens / total_s, 3) if timed_tokens and total_s else None,
             padding_share=None if padding_share is None else round(padding_share, 4),
             padded_length=self._padding.only_length(),
@@ -168,7 +181,8 @@ class InferenceWatch:
         """The size of the batch that this call begins, or None if it goes on with one."""
         batch, key = self._batch, (call.site, id(model))
         calls, fetched, batch.fetched = batch.calls, batch.fetched, None
-        is_first = fetched is not None or key in calls or not 0 < len(calls) < MAX_CALLS_A_BATCH
+        comes_round = key in calls and not batch.is_the_loaders(items)
+        is_first = fetched is not None or comes_round or not 0 < len(calls) < MAX_CALLS_A_BATCH
         is_first, model.was_training = is_first or model.was_training != call.module.training, call.module.training
         if not is_first and not model.calls:  # a model for each batch, and not an ensemble's first round
             is_first = self._built_at is not None or next(iter(calls.values())).weight() is None

@@ -31,6 +31,9 @@ class BatchTimeline:
         self.first_s: float | None = None
         self.began_s = self._edge_s = now_s
         self.loading_s = 0.0
+        self.whole_s = 0.0
+        """From the first call to the last return."""
+        self._first_call_s: float | None = None
         # Of the timed batches.
         self.samples = 0.0
         self.input_tokens = self.new_tokens = 0
@@ -94,6 +97,8 @@ class BatchTimeline:
 
     def _called(self, thread: int, arrival: Arrival) -> None:
         gap_s, self._gap_s = self._gap_s, defaultdict(float)
+        if self._first_call_s is None:
+            self._first_call_s = self._edge_s
         if arrival.items is not None:
             self._end_batch()
             self._items = arrival.items
@@ -108,6 +113,7 @@ class BatchTimeline:
 
     def _returned(self, thread: int, generated: tuple[int, int] | None) -> None:
         self.began_s, self.first_s = self._edge_s, self.first_s or self._edge_s
+        self.whole_s = self._edge_s - (self._first_call_s or 0.0)
         if (call := self._calls.pop(thread, None)) is None or not generated:
             return
         (start_s, prompt_tokens, prefilled_s), (sequences, new_tokens) = call, generated
