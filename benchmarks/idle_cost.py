@@ -18,8 +18,8 @@ from gpucal_flow.workload.stack_sampler import PERIOD_S, StackSampler
 from tests.support import driver
 from tests.support.idle_runs import IDLE, Loop, Run, Stage
 
-# Percent of a core. While the GPUs are busy no stack is sampled, but a thread wakes each second to notice a held GIL.
-BUSY_BUDGET_PCT, SAMPLING_BUDGET_PCT, SLOWDOWN_BUDGET_PCT, WEEK_BUDGET_MIB = 0.03, 0.5, 1.0, 10
+# Percent of a core. Nothing is to be added while the GPUs are busy: that budget is the noise between two runs.
+BUSY_BUDGET_PCT, SAMPLING_BUDGET_PCT, SLOWDOWN_BUDGET_PCT, WEEK_BUDGET_MIB = 0.02, 0.5, 1.0, 10
 SETTLING_S, DEPTH, WEEK_S = 5, 40, 7 * 86400
 CHILD = f"from benchmarks.idle_cost import *; bursts(float(sys.argv[1]), {DEPTH})"
 
@@ -92,7 +92,7 @@ def slowdown_pct(seconds):
 
 
 def week_growth_mib():
-    """Every sample is at a line that was never seen before. There is one a second, so that the week takes minutes."""
+    """Every sample is at a line that was never seen before. There is one a second, so that the week takes a minute."""
 
     class EverNew(Loop):
         lines = itertools.count(1)
@@ -109,13 +109,13 @@ def week_growth_mib():
     return resident_mib() - before_mib
 
 
-def main(seconds=30.0):
+def main(seconds=12.0):
     seconds = float(seconds)
     with tempfile.TemporaryDirectory() as folder:
         script = driver.Script(Path(folder, "driver.script"), driver.build(Path(folder))).gpus(1)
         os.environ.update(script.environment, CUDA_VISIBLE_DEVICES="0")
         figures = [
-            ("GPU busy, % of a core", lambda: added_pct(script, 100, seconds), BUSY_BUDGET_PCT),
+            ("GPU busy, % of a core", lambda: added_pct(script, 100, 2 * seconds), BUSY_BUDGET_PCT),
             ("GPU half idle, % of a core", lambda: added_pct(script, 50, seconds), SAMPLING_BUDGET_PCT),
             ("the same, with 2 children", lambda: added_pct(script, 50, seconds, 2), SAMPLING_BUDGET_PCT),
             ("a Python loop, % slower", lambda: slowdown_pct(seconds), SLOWDOWN_BUDGET_PCT),

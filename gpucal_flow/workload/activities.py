@@ -48,7 +48,7 @@ _SIGNS = (
         "download",
         "socket. _socket. ssl. http.client. urllib.request. urllib3. requests. httpx. botocore. boto3. s3transfer. "
         "s3fs. gcsfs. google.cloud. azure. huggingface_hub.file_download. metaflow.plugins.datatools.s3. grpc. "
-        "sqlalchemy. psycopg pymysql. snowflake. asyncio.base_events.",
+        "sqlalchemy. psycopg pymysql. snowflake. asyncio.base_events. asyncio.streams. aiohttp. aiobotocore.",
         compiled="recv recv_into recvfrom sendall",
     ),
     _Signs(
@@ -72,10 +72,11 @@ _SIGNS = (
     _Signs(COLLECTIVE, "torch.distributed.distributed_c10d. horovod. mpi4py.", compiled="Barrier"),
     _Signs(GPU_WAIT, "", "synchronize block_until_ready item", "streamSynchronize deviceSynchronize"),
     _Signs(READ_BACK, "jax._src.array. cupy.asnumpy", "cpu numpy tolist device_get copy_to_host"),
-    _Signs("subprocess", "subprocess. posix.system posix.wait os.system os.wait"),
+    _Signs("subprocess", "subprocess. asyncio.subprocess. posix.system posix.wait os.system os.wait"),
     _Signs(
         "workers",
-        "multiprocessing. torch.multiprocessing. concurrent. threading. queue. joblib.parallel. ray.",
+        "multiprocessing. torch.multiprocessing. concurrent. threading. queue. joblib.parallel. ray. asyncio.locks. "
+        "asyncio.queues. asyncio.taskgroups. asyncio.threads. asyncio.tasks.wait asyncio.tasks.as_completed.",
         compiled="acquire",
     ),
     _Signs(
@@ -90,7 +91,7 @@ _SIGNS = (
         "torch.nn. torch.autograd. torch.optim. transformers.generation. jax._src.pjit. tensorflow.python.eager. "
         "keras. onnxruntime. vllm.",
     ),
-    _Signs("sleep", "time.sleep"),
+    _Signs("sleep", "time.sleep asyncio.tasks.sleep"),
 )
 _ROWS = [
     (signs.kind, tuple(signs.modules.split()), set(signs.functions.split()), set(signs.compiled.split()))
@@ -99,7 +100,7 @@ _ROWS = [
 _KINDS = [*(row[0] for row in _ROWS), "cpu"]
 _UNKNOWN = len(_ROWS)
 # Where the work begins. Above are the frames of a fork's parent, or the line that starts a flow.
-_ENTRIES = (("multiprocessing.process", "_bootstrap"), ("metaflow.task", "run_step"))
+_ENTRIES = (("multiprocessing.process", "_bootstrap"), ("metaflow.task", "run_step"), ("metaflow.cli", "main"))
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 # Beside a sleep, these show that it polls a worker.
 _POLLS = frozenset(("poll", "is_alive", "done", "ready"))
@@ -120,13 +121,17 @@ class Activity(NamedTuple):
     def on_behalf_of(self, waiter: "Activity") -> "Activity":
         """This activity of a worker, as the reason for the wait of `waiter`."""
         if self.line is None or waiter.line is None:
-            return self if self.line else waiter
+            return self if self.line or (self is UNSAMPLED and not waiter.line) else waiter
         # A loader's work is one stage of the loop, however many lines it has.
         order = waiter.order if waiter.kind == "loader" else (*waiter.order, *self.order)
         if self.waited_at:
             return self._replace(order=order)
         waited_for = waiter.kind if waiter.kind in WAITS_FOR_OTHERS else "workers"
         return self._replace(order=order, waited_at=f"{waiter.line.file}:{waiter.line.line}", waited_for=waited_for)
+
+
+UNSAMPLED = Activity("unsampled", (), None)
+"""Stands for the time in which a process was alive, and had not been asked for samples or had not begun."""
 
 
 class _Function(NamedTuple):
@@ -162,6 +167,7 @@ class StackReader:
         lines = [self._instruction(*stack[one])[0] for one in users]
         called = [functions[one] for one in beneath[:_MAX_WRAPPERS]]
         call = next((one.name for one in (*filter(_is_public, called), *called)), callee)
+        call = None if kind == "import" else call  # the line says what it imports, and importlib's names say nothing
         names = (functions[one].code.co_name for one in users)
         name = next((name for name in names if name not in _COMPREHENSIONS), functions[depth].code.co_name)
         line = UserLine(functions[depth].code.co_filename, lines[0], name, call)
@@ -181,6 +187,13 @@ class StackReader:
         order = activity.order[: len(callers)]
         caller = UserLine(functions[callers[0]].code.co_filename, order[-1], "", None)
         return activity.on_behalf_of(Activity("loader", order, caller))
+
+    def awaiting(self, stack: list[tuple[FrameType, int]]) -> Activity:
+        """Of a suspended coroutine, which does no work: it waits for the network, or for a future of other tasks."""
+        activity = self.activity(stack) if stack else Activity("workers", (), None)
+        if activity.kind != "cpu":
+            return activity
+        return activity._replace(kind="download" if activity.line and activity.line.call else "workers")
 
     def _learn(self, frame: FrameType) -> _Function:
         code, name = frame.f_code, frames.name_of(frame)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from gpucal_flow.workload.activities import COLLECTIVE, GPU_WAIT, GPU_WAITS, WAITS_FOR_OTHERS, Activity
+from gpucal_flow.workload.activities import COLLECTIVE, DRIVES_A_GPU, GPU_WAIT, GPU_WAITS, WAITS_FOR_OTHERS, Activity
 
 # Idle shares of a window. From the first, all that ran is to blame. Up to the second, nothing is.
 ALL_IDLE, ALL_BUSY = 0.9, 0.05
@@ -31,6 +31,8 @@ _SLACK = 0.07
 _MAX_UNSEEN, _NOT_RUNNING = 0.6, ("sleep", *WAITS_FOR_OTHERS)
 # These overlap with the GPU's work, or wait for it. They get what nothing else explains.
 _NEAR_THE_GPU = ("launch", "copy")
+# A stage with the first share of the time is all that runs. It is innocent if the GPU idles for less than the second.
+_MIN_SOLE_SHARE, _MAX_DRIVERS_IDLE = 0.9, 0.35
 
 _Stage = tuple[tuple[int, ...], str]
 _Rates = dict[_Stage, float]
@@ -101,6 +103,8 @@ class _Loop:
         self._evidence = [(window, self._shares(window)) for window in windows]
 
     def rates(self) -> _Rates:
+        if self._is_one_call_that_drives_the_gpu():
+            return {}
         guesses = [(math.log(odds) + self._log_likelihood(rates), rates) for odds, rates in self._guesses()]
         best = max(score for score, _ in guesses)
         weights = [math.exp(score - best) for score, _ in guesses]
@@ -108,6 +112,14 @@ class _Loop:
         for weight, (_, rates) in zip(weights, guesses, strict=True):
             mean.update({stage: rate * weight / sum(weights) for stage, rate in rates.items()})
         return dict(mean)
+
+    def _is_one_call_that_drives_the_gpu(self) -> bool:
+        """Such as XGBoost's `fit` or a command that is not Python: with nothing else running, the GPU's work is its."""
+        (_, kind), seconds = max(self._seconds.items(), key=lambda item: item[1])
+        total_s = sum(self._seconds.values())
+        if seconds < _MIN_SOLE_SHARE * total_s or any(stage[1] in DRIVES_A_GPU for stage in self._stages):
+            return False
+        return kind == "subprocess" or (kind in _MAY_HIDE_A_WAIT and self._idle_s < _MAX_DRIVERS_IDLE * total_s)
 
     def _guesses(self) -> Iterator[tuple[float, _Rates]]:
         """Ways to share the idle time out, each with its prior odds."""

@@ -11,11 +11,12 @@ import marshal
 import os
 import sys
 from time import monotonic
+from types import FrameType
 from typing import NamedTuple
 
-from gpucal_flow.workload.activities import Activity
+from gpucal_flow.workload.activities import Activity, StackReader
 from gpucal_flow.workload.frames import UserLine
-from gpucal_flow.workload.stack_sampler import Sample, StackSampler
+from gpucal_flow.workload.stack_sampler import Sample, StackSampler, could_hold_the_gil
 
 # Holds the time between samples, and is there only while they are wanted. `boot/gpucal_import_watch.py` waits for it.
 PERIOD_FILE, SUFFIX = "period", ".samples"
@@ -54,9 +55,13 @@ def unpack(data: bytes) -> Delivery:
     return Delivery([int(pids[0]), *map(int, pids[1:])], gpu and str(gpu), found)
 
 
-def sample_into(folder: str, thread: int) -> None:
-    """Sample this process for as long as the task's folder is there."""
+def sample_into(folder: str, thread: int, since_s: float) -> None:
+    """Sample this process for as long as the task's folder is there.
+
+    The idle time from `since_s` to its first sample may go to the line that is found then.
+    """
     outlet = ChildOutlet(folder)
+    outlet.add(Sample(since_s, since_s, ()))
     atexit.register(outlet.write)
     if util := sys.modules.get("multiprocessing.util"):  # whose forks end without atexit
         with contextlib.suppress(AttributeError):  # it is still being imported
@@ -64,14 +69,21 @@ def sample_into(folder: str, thread: int) -> None:
     StackSampler(outlet, thread).run()
 
 
+def deliver_a_stall(folder: str, start_s: float, end_s: float, stack: list[tuple[FrameType, int]]) -> None:
+    """For a call that held the GIL before this module was imported. `stack` is of the moment at which it returned."""
+    outlet = ChildOutlet(folder, first_count=-1)
+    outlet.add(Sample(start_s, end_s, could_hold_the_gil((StackReader().activity(stack),))))
+    outlet.write()
+
+
 class ChildOutlet:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, first_count: int = 0) -> None:
         self._folder, self._pids = folder, _ancestry()
         self._samples: list[Sample] = []
         self._began_s = self._due_s = monotonic()
         self._period_s: float | None = 0.0
         self._writing = _thread.allocate_lock()
-        self._count = 0
+        self._count = first_count
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)

@@ -17,6 +17,7 @@ _POOL_SAMPLES, _POOL_WINDOWS = 400, 120
 # The driver's windows and the samples are out of step by about this much at each edge.
 _MIN_IDLE_S, _MIN_SHARE_OF_WORST = 0.3, 0.01
 _JOINED_WITHIN_S = 1.0
+_MAX_RECOVERY = 0.3
 
 _Place = tuple[str, int]
 _Way = tuple[str, str, str | None, str | None, str | None]
@@ -37,12 +38,17 @@ class IdleAccount:
         self._charges: dict[_Place, _Charge] = {}
         self._pool: list[Window] = []
         self._missed_s = 0.0
+        self.idle_share = 1.0
+        """Of the last window."""
 
     def add(self, window: Window, max_missed_s: float) -> None:
         """Idle time that was not sampled goes, up to `max_missed_s`, to the next samples if the GPU idles there too."""
         sampled_s = window.sampled_s
-        missed_s = self._missed_s + window.idle_share * max(window.end_s - window.start_s - sampled_s, 0)
-        if not sampled_s:
+        # If the GPU has got much busier, the pause is over, and what runs now did not cause it.
+        missed_s = self._missed_s if window.idle_share > self.idle_share - _MAX_RECOVERY else 0.0
+        missed_s += window.idle_share * max(window.end_s - window.start_s - sampled_s, 0)
+        self.idle_share = window.idle_share
+        if 2 * sampled_s < window.end_s - window.start_s and not any(activity.line for activity in window.seconds):
             self._missed_s = min(missed_s, max_missed_s) if window.idle_share > 1 - ALL_IDLE else 0.0
             return
         self._missed_s = 0.0
@@ -68,7 +74,7 @@ class IdleAccount:
     def continuation(self) -> "IdleAccount":
         """An account for what is not settled yet. Its charges come on top of this one's."""
         account = IdleAccount()
-        account._pool, account._missed_s = self._pool[:], self._missed_s
+        account._pool, account._missed_s, account.idle_share = self._pool[:], self._missed_s, self.idle_share
         return account
 
 

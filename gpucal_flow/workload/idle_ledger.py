@@ -162,9 +162,13 @@ class IdleLedger:
         # One process that drives several GPUs may be waiting for any of them, so it answers only for the least idle.
         for uuid, gpus in (lanes or {None: None}).items():
             share = shares[uuid] if uuid else min(shares.values(), default=0)
-            seconds, samples = moment.behind(gpus, share >= ALL_IDLE)
+            account, seen = accounts.setdefault(uuid, IdleAccount()), moment
+            # A jump from busy to idle may be a reading of the moment, as AMD's is. Only what ran then is sure to idle.
+            if share >= ALL_IDLE and account.idle_share <= ALL_BUSY:
+                seen = self.processes.during(poll.end_s - _DRIVER_LAG_S, poll.end_s + _DRIVER_LAG_S)
+            seconds, samples = seen.behind(gpus, share >= ALL_IDLE)
             window = Window(poll.start_s, poll.end_s, share if share > ALL_BUSY else 0, seconds, samples)
-            accounts.setdefault(uuid, IdleAccount()).add(window, self._interval_s + _REACTION_S)
+            account.add(window, self._interval_s + _REACTION_S)
 
 
 def _is_named(device: Device, name: str) -> bool:

@@ -35,7 +35,7 @@ class IdleWatch:
         self._ledger = IdleLedger(interval_s, devices)
         self._lock = threading.Lock()  # guards the ledger. The sampling thread never waits for it.
         self._own: deque[Sample] = deque(maxlen=MAX_SAMPLES)
-        self._sampler = StackSampler(self, threading.get_ident())
+        self._sampler = StackSampler(self, threading.get_ident(), is_woken=True)
         self._thread = threading.Thread(target=self._sample, name="gpucal-lines", daemon=True)
         self._period_s: float | None = PERIOD_S
         self._childrens_period_s = self._tended_s = 0.0
@@ -141,6 +141,7 @@ class IdleWatch:
             if not self._has_failed:
                 warn(f"no more stacks are sampled; the work is not affected ({describe(error)})")
             self._has_failed, self._period_s = True, None
+            self._sampler.wake()
             self._tell_children(0)
 
 

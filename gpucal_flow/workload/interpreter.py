@@ -11,30 +11,21 @@ from operator import methodcaller
 from types import FrameType
 from typing import Any
 
-_SHORT_US, _MAX_STAND_INS = 101, 16
-# Work that asks for a longer one wants its threads left alone.
-_MAX_INTERVAL_S = 0.05
-
-# Each of the work's intervals has a short one of its own. If it reads that and later sets it, we know what it meant.
-_short_for: dict[float, float] = {}
-_meant_by: dict[float, float] = {}
+# Python's own interval, and ours. Each is kept in whole microseconds, rounded down.
+_DEFAULT_S, _SHORT_S, _ROUNDING_S = 1e-6 * 5000, 1e-6 * 101, 5e-7
+_SHORTER = {_DEFAULT_S: _SHORT_S + _ROUNDING_S}
+# Work that reads ours and sets it again later loses a microsecond, and means the default too.
+_RESTORED = dict.fromkeys((_SHORT_S, 1e-6 * 100), _DEFAULT_S + _ROUNDING_S)
 
 
 def shorten_switch_interval() -> None:
-    """Have a thread that runs Python give up the GIL at once, and not at its next call that waits."""
-    interval_s = sys.getswitchinterval()
-    is_new = interval_s not in _short_for and len(_short_for) < _MAX_STAND_INS
-    if is_new and 2e-6 * _SHORT_US < interval_s <= _MAX_INTERVAL_S:
-        short_us = _SHORT_US + 2 * len(_short_for)
-        # It is kept in whole microseconds, rounded down.
-        _meant_by.update(dict.fromkeys((1e-6 * short_us, 1e-6 * (short_us - 1)), interval_s + 5e-7))
-        _short_for[interval_s] = 1e-6 * short_us + 5e-7
-    _replace_switch_interval(_short_for)
+    """Have a thread that runs Python give up the GIL at once. Does nothing if the work has chosen an interval."""
+    _replace_switch_interval(_SHORTER)
 
 
 def restore_switch_interval() -> None:
     """Does nothing if the work has set an interval of its own meanwhile."""
-    _replace_switch_interval(_meant_by)
+    _replace_switch_interval(_RESTORED)
 
 
 if hasattr(os, "register_at_fork"):

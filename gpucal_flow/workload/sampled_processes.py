@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from gpucal_flow.workload.activities import COLLECTIVE, DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity
+from gpucal_flow.workload.activities import COLLECTIVE, DRIVES_A_GPU, UNSAMPLED, WAITS_FOR_OTHERS, Activity
 from gpucal_flow.workload.child_samples import Delivery
 from gpucal_flow.workload.stack_sampler import Sample
 
 MAX_PROCESSES, MAX_SAMPLES = 512, 20_000
+_MIN_GAP_S = 0.01
 _UNKNOWN = Activity("cpu", (), None)
 # Not a collective: the rank that the others wait for may have been in none yet.
 _USES_THE_GPU = set(DRIVES_A_GPU) - {COLLECTIVE}
@@ -47,6 +48,8 @@ class SampledProcesses:
         process = self.by_pid.setdefault(pid, SampledProcess(ancestors))
         process.gpu = delivery.gpu
         for sample in delivery.samples:
+            if process.until_s and sample.start_s > process.until_s + _MIN_GAP_S:
+                process.samples.append(Sample(process.until_s, sample.start_s, (UNSAMPLED,)))
             process.samples.append(sample)
             process.until_s = sample.end_s
             for activity in sample.activities:
@@ -104,7 +107,8 @@ class SampledWindow:
             for activity, one_s in _scaled(theirs, waited_s).items():
                 seconds[activity] = seconds.get(activity, 0) + one_s
             seconds = {one: one_s for one, one_s in seconds.items() if not theirs or one.kind != COLLECTIVE}
-        return _scaled(seconds, min(sum(seconds.values()), self._length_s)), samples
+        seconds = _scaled(seconds, min(sum(seconds.values()), self._length_s))
+        return {activity: one_s for activity, one_s in seconds.items() if activity is not UNSAMPLED}, samples
 
     def _of_children(self, pid: int | None, gpus: Sequence[str] | None, with_waits: bool) -> tuple[_Seconds, float]:
         total: _Seconds = {}

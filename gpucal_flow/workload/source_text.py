@@ -68,7 +68,7 @@ def _source(path: str) -> str:
     if not Path(path).is_file():  # a notebook's cell is only in that cache
         cached = linecache.cache.get(path, ())
         return "".join(cached[2]) if len(cached) == 4 else ""
-    if Path(path).suffix not in (".py", ".pyw", ""):  # a template's code carries the template's name
+    if Path(path).suffix.lower() not in (".py", ".pyw", ""):  # a template's code carries the template's name
         return ""
     data = read_file(Path(path), MAX_FILE_BYTES, "source file")
     return io.TextIOWrapper(io.BytesIO(data), tokenize.detect_encoding(io.BytesIO(data).readline)[0]).read()

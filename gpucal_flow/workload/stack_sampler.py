@@ -1,12 +1,14 @@
 """Samples one process's stacks from a thread, at moments that do not depend on what the work is doing."""
 
 import _thread
+import contextlib
 import sys
-from time import monotonic, thread_time
+from time import monotonic, process_time, thread_time
 from types import FrameType
 from typing import NamedTuple, Protocol
 
 from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
+from gpucal_flow.workload.coroutines import coroutine_stacks
 from gpucal_flow.workload.frames import UserLine, stack_of
 from gpucal_flow.workload.interpreter import current_frames, restore_switch_interval, shorten_switch_interval
 
@@ -20,7 +22,7 @@ _REST_S, _STALL_S = 1.0, 0.5
 # A process that has run none of the user's code for this long, such as a launcher, is sampled seldom.
 _UNINTERESTING_AFTER_S = 5.0
 # Waking this late means that the work held the GIL. The next samples then allow for that.
-_LATE_S, _WARY_SAMPLES = 0.0003, 40
+_LATE_S, _WARY_SAMPLES, _MIN_RUNNING_SHARE = 0.0003, 40, 0.1
 _BLOCKED = ("sleep", *WAITS_FOR_OTHERS, *DRIVES_A_GPU)
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -40,11 +42,21 @@ class Outlet(Protocol):
     def add(self, sample: Sample) -> None: ...
 
 
-class StackSampler:
-    """`run` is the thread's body. `thread` is the ident of the thread that runs the work."""
+def could_hold_the_gil(activities: tuple[Activity, ...]) -> tuple[Activity, ...]:
+    """After a long hold on the GIL the work may have got ahead of us, and a call that waits cannot have held it."""
+    return tuple(activity for activity in activities if activity.kind not in _BLOCKED)
 
-    def __init__(self, outlet: Outlet, thread: int) -> None:
-        self._outlet, self._thread = outlet, thread
+
+class StackSampler:
+    """`run` is the thread's body. `thread` is the ident of the thread that runs the work.
+
+    With `is_woken`, it sleeps for as long as the GPUs are busy. Another thread must then call `notice_a_stall` each
+    second, and `wake` when samples are wanted.
+    """
+
+    def __init__(self, outlet: Outlet, thread: int, is_woken: bool = False) -> None:
+        self._outlet, self._thread, self._is_woken = outlet, thread, is_woken
+        self._is_resting = False
         self._reader = StackReader()
         self._alarm = _thread.allocate_lock()
         self._alarm.acquire()
@@ -55,8 +67,8 @@ class StackSampler:
         self._previous: list[UserLine | None] = []
 
     def wake(self) -> None:
-        """Have it ask its outlet again. Only one thread may call this at a time."""
-        if self._alarm.locked():
+        """Have it ask its outlet again."""
+        with contextlib.suppress(RuntimeError):  # it has been woken already
             self._alarm.release()
 
     def notice_a_stall(self) -> None:
@@ -64,8 +76,13 @@ class StackSampler:
 
         That call has only just returned, and the work may get the GIL back before the sampling thread has a turn.
         """
-        if self._kept is None and monotonic() - self._due_s > _STALL_S:
+        if monotonic() - self._due_s <= _STALL_S:
+            if self._is_resting:
+                self._due_s = monotonic() + _REST_S
+        elif self._kept is None:
             self._kept = stack_of(current_frames().get(self._thread))
+            if self._is_resting:
+                self.wake()
 
     def run(self) -> None:
         start_s = seen_s = monotonic()
@@ -92,15 +109,15 @@ class StackSampler:
     def _rest(self) -> None:
         """A long call that holds the GIL keeps the news of idle GPUs from us, so it is sampled as it returns."""
         restore_switch_interval()
-        due_s = monotonic() + _REST_S
-        self._sleep_until(due_s)
+        self._due_s, self._kept, self._is_resting = monotonic() + _REST_S, None, self._is_woken
+        self._alarm.acquire(timeout=-1 if self._is_woken else _REST_S)
+        due_s, self._due_s, self._is_resting = self._due_s, float("inf"), False
         if monotonic() - due_s > _STALL_S:
             self._add(due_s - _REST_S / 2, monotonic(), self._look())
 
     def _add(self, start_s: float, end_s: float, activities: tuple[Activity, ...]) -> None:
-        # After a long hold on the GIL the work may have got ahead of us, and a call that waits cannot have held it.
         if end_s - start_s > MAX_PERIOD_S + _STALL_S / 2 and [one.line for one in activities] != self._previous:
-            activities = tuple(activity for activity in activities if activity.kind not in _BLOCKED)
+            activities = could_hold_the_gil(activities)
         self._previous = [one.line for one in activities]
         self._outlet.add(Sample(start_s, end_s, activities))
 
@@ -112,8 +129,12 @@ class StackSampler:
         interval_s = sys.getswitchinterval()
         is_wary = self._wary_samples > 0
         first_s = max(due_s - interval_s - 0.001 if is_wary else due_s, monotonic())
+        slept_s, cpu_s = monotonic(), process_time()
         self._sleep_until(first_s)
-        self._wary_samples = _WARY_SAMPLES if _LATE_S < monotonic() - first_s < interval_s else self._wary_samples - 1
+        # A busy host wakes us late too, but work that only waits is no reason to touch the switch interval.
+        has_run = process_time() - cpu_s > _MIN_RUNNING_SHARE * (monotonic() - slept_s) + _LATE_S
+        was_held_up = has_run and _LATE_S < monotonic() - first_s < interval_s
+        self._wary_samples = _WARY_SAMPLES if was_held_up else self._wary_samples - 1
         try:
             if is_wary:
                 shorten_switch_interval()
@@ -131,23 +152,28 @@ class StackSampler:
             self._due_s = float("inf")
 
     def _look(self) -> tuple[Activity, ...]:
-        """The work's activity or, if it waits for other threads, theirs."""
+        """The work's activity or, if it waits for coroutines or other threads, theirs."""
         threads = current_frames()
         stack = stack_of(threads.pop(self._thread, None))
         stack, self._kept = self._kept or stack, None
         del threads[_thread.get_ident()]
         restore_switch_interval()
         own = self._reader.activity(stack) if stack else Activity("workers", (), None)
+        if coroutines := [self._reader.awaiting(one) for one in coroutine_stacks(stack)]:
+            working = [one for one in coroutines if one.line and one.kind not in WAITS_FOR_OTHERS]
+            if chosen := [one for one in working if one.kind != "sleep"] or working:
+                return tuple(one.on_behalf_of(own) for one in chosen)
+            own = own._replace(kind="workers") if all(one.line for one in coroutines) else own
         if own.kind not in ("sleep", *WAITS_FOR_OTHERS):
             return (own,)
         # The newest threads, since a pool is younger than the libraries' helpers.
         others = {ident: self._reader.activity(stack_of(top)) for ident, top in list(threads.items())[:MAX_THREADS]}
-        working = {ident: one for ident, one in others.items() if one.line and one.kind not in WAITS_FOR_OTHERS}
+        at_work = {ident: one for ident, one in others.items() if one.line and one.kind not in WAITS_FOR_OTHERS}
         self._drivers = {ident for ident, one in others.items() if one.kind in DRIVES_A_GPU or ident in self._drivers}
-        driving = [one for ident, one in working.items() if ident in self._drivers]
+        driving = [one for ident, one in at_work.items() if ident in self._drivers]
         if own.kind == "sleep" and not any(others[ident].line for ident in self._drivers):
             return (own,)
         # A thread that sleeps while another works is a heartbeat.
-        chosen = driving or [one for one in working.values() if one.kind != "sleep"]
-        chosen = chosen or (list(working.values()) if own.kind == "workers" else [])
+        chosen = driving or [one for one in at_work.values() if one.kind != "sleep"]
+        chosen = chosen or (list(at_work.values()) if own.kind == "workers" else [])
         return tuple(one.on_behalf_of(own) for one in chosen) or (own,)

@@ -47,13 +47,16 @@ class Loop:
 
 
 class Run:
-    """`gpus` has the Loop that each GPU follows. `processes` has each one's Loop, by its pids and its GPU."""
+    """`gpus` has the Loop that each GPU follows. `processes` has each one's Loop, by its pids and its GPU.
 
-    def __init__(self, gpus, processes=None, period_s=PERIOD_S):
+    A reading covers the second before it, or only `reading_s` of it.
+    """
+
+    def __init__(self, gpus, processes=None, period_s=PERIOD_S, reading_s=1):
         self._gpus, self._processes = gpus, processes or {((1,), None): gpus[0]}
         self._devices = [Device(uuid=f"GPU-{index}", index=index, assigned=True) for index in range(len(gpus))]
         self._random = random.Random(0)
-        self._period_s = period_s
+        self._period_s, self._reading_s = period_s, reading_s
         self._recorder = Recorder(1.0)
         self._recorder.add(Inventory(Driver("ready"), self._devices))
         self.ledger = IdleLedger(1.0, lambda: self._devices)
@@ -68,8 +71,9 @@ class Run:
                     self.ledger.processes.add(Delivery(list(pids), gpu, self._samples(loop)))
             self.now_s += 1
             for device, loop in zip(self._devices, self._gpus, strict=True):
-                idle_s = loop.idle_until_s(self.now_s - 0.1) - loop.idle_until_s(self.now_s - 1.1)
-                reading = Reading(self.now_s, device.uuid, {"utilization_pct": round(100 * (1 - idle_s))}, {})
+                idle_s = loop.idle_until_s(self.now_s - 0.1) - loop.idle_until_s(self.now_s - 0.1 - self._reading_s)
+                busy_pct = round(100 * (1 - idle_s / self._reading_s))
+                reading = Reading(self.now_s, device.uuid, {"utilization_pct": busy_pct}, {})
                 self._recorder.add(reading)
                 self.ledger.add(reading)
             self.ledger.settle(self.now_s, lambda pid: True)

@@ -60,6 +60,34 @@ def test_a_wait_for_the_gpu_is_never_charged_but_a_copy_from_an_idle_gpu_is():
     assert line.kind == "copy"
 
 
+@pytest.mark.parametrize(("kind", "idle_pct"), [("cpu", 20), ("sleep", 30), ("subprocess", 20), ("subprocess", 70)])
+def test_the_one_call_that_keeps_a_gpu_working_is_not_blamed_for_its_gaps(kind, idle_pct):
+    loop = Loop((1, kind, idle_pct / 1000, IDLE), (1, kind, (100 - idle_pct) / 1000, BUSY))
+    assert Run([loop]).go_on(30).idle_gpu_s() == {}
+
+
+def test_python_that_outlasts_the_kernels_that_it_overlaps_is_blamed():
+    loop = Loop((1, "cpu", 0.07, BUSY), (1, "cpu", 0.025, IDLE), (2, "launch", 0.005, BUSY))
+    assert Run([loop]).go_on(60).idle_gpu_s()[1] == pytest.approx(15, rel=0.25)
+
+
+def test_a_reading_of_the_moment_blames_only_what_ran_at_that_moment():
+    loop = Loop((1, "sleep", 0.6, BUSY), (2, "sleep", 0.7, IDLE), (1, "sleep", 0.7, BUSY))
+    found = Run([loop], reading_s=0.01).go_on(40).idle_gpu_s()
+    assert found[2] > 14 > 1 > found.get(1, 0)
+
+
+def test_a_pause_that_ended_before_sampling_began_is_not_the_next_lines():
+    run = Run([Loop((1, "cpu", 9.9, BUSY), (2, "save", 1.1, IDLE), (3, "tokenize", 99, BUSY))])
+    assert 3 not in run.go_on(11).go_on(9).idle_gpu_s()
+
+
+def test_a_commands_first_line_gets_the_time_before_its_first_sample_but_not_before_its_start():
+    run = Run([ALWAYS_IDLE], {((1,), None): Loop((None, "subprocess", 1, IDLE)), ((2, 1), None): ALWAYS_IDLE})
+    run.ledger.processes.add(Delivery([2, 1], None, [Sample(2, 2, ())]))
+    assert run.go_on(4, silent=[2]).go_on(4).idle_gpu_s() == pytest.approx({1: 6}, abs=0.3)
+
+
 def test_nothing_is_sampled_or_charged_while_the_gpus_are_busy():
     run = Run([Loop((1, "cpu", 0.095, BUSY), (2, "cpu", 0.005, IDLE))]).go_on(100)
     assert (run.sampled_s, run.idle_gpu_s()) == (1, {})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -12,7 +13,10 @@ import pytest
 
 import gpucal_flow as gc
 from benchmarks import idle_lines as planted
-from gpucal_flow.workload import process, stack_sampler
+from gpucal_flow.workload import boot, process, stack_sampler
+from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH, STACK_FOLDERS
+from gpucal_flow.workload.child_samples import unpack
+from tests.support.flows import Flow, one_step
 from tests.support.waiting import has_read, until, wait_for
 
 # Rank 0 idles at line 3 itself, and rank 1 waits for a worker that does.
@@ -43,6 +47,24 @@ def test_the_ranks_of_a_command_and_their_workers_are_sampled_without_torch(idle
     assert 3.6 < line["idle_gpu_s"] <= profile["totals"]["idle_gpu_s"]
     assert "SECRET" not in text + done.stderr
     assert "work.py:3" in done.stderr
+
+
+def test_a_call_that_holds_the_gil_before_a_child_has_imported_the_sampler_is_delivered(tmp_path):
+    code = "import ctypes, time\nctypes.PyDLL(None).sleep(1)\ntime.sleep(0.5)"
+    watch = {FOLLOW_TORCH: "0", STACK_FOLDERS: str(tmp_path), "PYTHONPATH": str(Path(boot.__file__).parent)}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | watch, check=True)
+    samples = [sample for path in tmp_path.glob("*.samples") for sample in unpack(path.read_bytes()).samples]
+    (held,) = (sample for sample in samples if [one.line.line for one in sample.activities if one.line] == [2])
+    assert held.end_s - held.start_s >= 1
+
+
+def test_a_metaflow_steps_line_is_in_its_log_and_its_profile(idle_gpus, tmp_path):
+    flow = Flow(tmp_path, one_step("@gpu_profile(interval=0.2)", "time.sleep(3)  # SECRET"))
+    output = flow.run()
+    (line, *_) = flow.ask("gc.load(run['start'].task.pathspec).to_dict()['idle_lines']")
+    assert (line["file"], line["function"], line["text"]) == ("flow.py", "start", "time.sleep(3)")
+    assert (tmp_path / "flow.py").read_text().splitlines()[line["line"] - 1].endswith("# SECRET")
+    assert f"flow.py:{line['line']}" in output
 
 
 def test_sampling_follows_the_gpus_and_the_lines_show_while_the_work_runs(idle_gpus, monkeypatch):

@@ -1,5 +1,6 @@
 """Reading a stack, a line's text, and the interpreter's settings."""
 
+import asyncio
 import json
 import linecache
 import os
@@ -10,10 +11,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from time import sleep as nap
+from types import SimpleNamespace
 
 import pytest
 
-from gpucal_flow.workload import frames, interpreter
+from gpucal_flow.workload import frames, interpreter, stack_sampler
 from gpucal_flow.workload.activities import MAX_CACHED, StackReader
 from gpucal_flow.workload.source_text import MAX_FILE_BYTES, source_text, without_literals
 from gpucal_flow.workload.stack_sampler import StackSampler
@@ -40,8 +42,8 @@ def test_literals_and_comments_are_blanked(source, blanked):
 
 
 def test_a_line_is_read_in_its_files_encoding_or_from_a_notebooks_cell(tmp_path, monkeypatch):
-    (tmp_path / "a.py").write_bytes(b'# coding: latin-1\r\nx = """\r\n\xe9 SECRET""" + caf\xe9\r\n')
-    assert source_text(str(tmp_path / "a.py"), 3) == '"..." + café'
+    (tmp_path / "A.PY").write_bytes(b'# coding: latin-1\r\nx = """\r\n\xe9 SECRET""" + caf\xe9\r\n')
+    assert source_text(str(tmp_path / "A.PY"), 3) == '"..." + café'
     monkeypatch.setitem(linecache.cache, "<cell 1>", (9, None, ["a()\n", "b('SECRET')\n"], "<cell 1>"))
     assert source_text("<cell 1>", 2) == 'b("...")'
 
@@ -106,6 +108,7 @@ MODULE = {"torch.nn.modules.module": "def call(work): work()"}
         ("hook()", {"PIL": "def f(): seen()", "gpucal_flow.workload.hooks": "def hook(): f()"}, "decode", "PIL.f"),
         ("fetch(seen)", LOADER, "loader", "torch.utils.data.dataloader.fetch"),
         ("call(lambda: seen())", MODULE, "launch", "seen"),
+        ("load()", {"importlib._bootstrap": "def load(): seen()"}, "import", None),
         ("x.stdout_ and x.readline(x.stdout)", {}, "subprocess", "x.readline"),
     ],
 )
@@ -124,6 +127,7 @@ def test_what_metaflow_does_around_a_step_is_not_the_flows_last_line():
     metaflow = {"metaflow.task": "def run_step(step): step()"}
     assert activity_in("run_step(seen)", metaflow).line is None
     assert activity_in("def start(): seen()\nrun_step(start)", metaflow).order == (1,)
+    assert activity_in("main(seen)", {"metaflow.cli": "def main(work): work()"}).line is None
 
 
 def test_the_reader_forgets_rather_than_grows():
@@ -177,6 +181,38 @@ def test_a_thread_that_waits_for_others_is_looked_past(work):
     assert activity.waited_at.startswith("test_stack_sampler.py:")
 
 
+async def fetch(sock):
+    reader, writer = await asyncio.open_connection(sock=sock)
+    await reader.read(1)
+    writer.close()
+
+
+async def beat(stop):
+    while not stop.is_set():
+        await asyncio.sleep(0.02)
+
+
+async def fetching(stop):
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=lambda: stop.wait() and theirs.close()).start()
+    await asyncio.gather(beat(stop), asyncio.wait_for(fetch(ours), 60))
+
+
+async def on_a_thread(stop):
+    await asyncio.to_thread(read_until, stop)
+
+
+@pytest.mark.parametrize(
+    ("main", "function", "kind"),
+    [(fetching, "fetch", "download"), (beat, "beat", "sleep"), (on_a_thread, "read_until", "download")],
+)
+def test_an_event_loop_is_looked_past_to_what_its_tasks_await(main, function, kind):
+    def is_found(one):
+        return one.line and one.line.function == function and one.waited_at
+
+    assert look_until(lambda stop: asyncio.run(main(stop)), is_found).kind == kind
+
+
 def test_a_thread_that_sleeps_is_not_excused_by_another_that_works():
     def work(stop):
         threading.Thread(target=read_until, args=(stop,)).start()
@@ -200,6 +236,27 @@ def test_the_stack_that_another_thread_kept_after_a_stall_stands_for_that_time()
     assert held_the_gil(-30).startswith("concurrent.")
 
 
+def test_while_the_gpus_are_busy_it_sleeps_until_another_thread_notices_a_stall(monkeypatch):
+    monkeypatch.setattr(stack_sampler, "_REST_S", 0.001)
+    monkeypatch.setattr(stack_sampler, "_STALL_S", 60)
+    asked, samples, period_s = [], [], 0
+    outlet = SimpleNamespace(period_s=lambda: asked.append(1) or period_s, add=samples.append)
+    sampler = StackSampler(outlet, threading.get_ident(), is_woken=True)
+    (thread := threading.Thread(target=sampler.run, daemon=True)).start()
+    wait_for(lambda: sampler._is_resting)
+    for _ in range(20):
+        sampler.notice_a_stall()
+        time.sleep(0.005)
+    assert (len(asked), samples) == (1, [])
+    sampler._due_s -= 100
+    sampler.notice_a_stall()
+    (sample,) = wait_for(lambda: samples)
+    assert sample.end_s - sample.start_s > 99
+    period_s = None
+    sampler.wake()
+    thread.join()
+
+
 @pytest.fixture
 def switch_interval():
     before = sys.getswitchinterval()
@@ -214,10 +271,10 @@ def test_the_switch_interval_is_left_as_the_work_set_it_before_or_meanwhile(mine
     exactly = sys.getswitchinterval()
     for _ in range(3):
         interpreter.shorten_switch_interval()
-        assert sys.getswitchinterval() < 0.0002 or mine == 2
+        assert sys.getswitchinterval() < 0.0002 if mine == 0.005 else sys.getswitchinterval() == exactly
         interpreter.restore_switch_interval()
         assert sys.getswitchinterval() == exactly
-    sys.setswitchinterval(0.004)
+    sys.setswitchinterval(0.005)
     interpreter.shorten_switch_interval()
     sys.setswitchinterval(mine)
     interpreter.restore_switch_interval()
@@ -235,6 +292,18 @@ def test_work_that_saves_our_short_interval_and_restores_it_gets_its_own_back():
     sys.setswitchinterval(saved)
     interpreter.restore_switch_interval()
     assert sys.getswitchinterval() == before
+
+
+def test_a_late_wake_beside_work_that_only_waits_leaves_the_switch_interval_alone(monkeypatch):
+    sampler = StackSampler(None, threading.main_thread().ident)
+    monkeypatch.setattr(sampler, "_look", tuple)
+    monkeypatch.setattr(stack_sampler, "monotonic", lambda: now_s[0])
+    monkeypatch.setattr(stack_sampler, "process_time", lambda: running_share * now_s[0])
+    monkeypatch.setattr(sampler, "_sleep_until", lambda due_s: now_s.__setitem__(0, due_s + 0.002))
+    for running_share in (0, 0.5):
+        now_s = [0]
+        sampler._look_at(0.05)
+        assert (sampler._wary_samples > 0) == (running_share > 0)
 
 
 def test_the_collector_is_left_as_it_was_even_if_an_audit_hook_refuses():

@@ -92,9 +92,9 @@ def _seconds(line: IdleLine) -> float:
 
 def _what(line: IdleLine) -> str:
     where = "At the top level" if line.function == "<module>" else f"In {line.function}"
-    text = f"{where}: `{line.text}`" if line.text else where
-    text += f" ({KIND_LABELS.get(line.kind, line.kind)}{f', in {line.call}' if line.call else ''})."
-    return f"{text} {line.waited_at} waited for it." if line.waited_at else text
+    what = KIND_LABELS.get(line.kind, line.kind) + (f", in {line.call}" if line.call else "")
+    waiter = f"{line.waited_at} waited for it. " if line.waited_at else ""
+    return f"{waiter}{where} ({what})" + (f": {line.text}" if line.text else ".")
 
 
 def _action(line: IdleLine, recording: Recording, found: Sequence[Finding]) -> str | None:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import atexit
+import gc
 import os
 import sys
 import time
@@ -15,7 +17,7 @@ TYPE_CHECKING = False  # `typing` would add milliseconds to the start of every c
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 # "1" while an open watch follows torch. `gpucal.pth` does nothing without it, so `torch=False` keeps us out of a
@@ -24,6 +26,7 @@ FOLLOW_TORCH = "GPUCAL_FOLLOW_TORCH"
 # The folder of each open watch that looks at stacks, one a line.
 STACK_FOLDERS = "GPUCAL_STACK_FOLDERS"
 _FIRST_LOOK_S, _SLOWEST_LOOK_S, _IMPORT_DEADLINE_S = 0.1, 1.0, 5.0
+_STALL_S, _SLOW_IMPORT_S = 0.5, 1.0
 _start_thread, _sleep = _thread.start_new_thread, time.sleep
 _importing = _thread.allocate_lock()
 _follows_forks = False
@@ -106,7 +109,7 @@ def follow_forks() -> None:
 
 
 def _finish_importing() -> None:
-    """A fork would inherit the lock of a module that our thread is importing, and never get it."""
+    """Before a fork, which would inherit the lock of a module that our thread is importing, and never get it."""
     if _importing.acquire(timeout=_IMPORT_DEADLINE_S):
         _importing.release()
 
@@ -122,24 +125,67 @@ def _sample_when_asked() -> None:
     for folder in os.environ.get(STACK_FOLDERS, "").splitlines():
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - {_signal.SIGSEGV, _signal.SIGBUS})
         try:
-            _start_thread(_wait_and_sample, (folder, _thread.get_ident()))
+            _start_thread(_wait_and_sample, (folder, _thread.get_ident(), time.monotonic()))
         except RuntimeError:
             pass
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
 
 
-def _wait_and_sample(folder: str, thread: int) -> None:
-    waited_s = 0.0
-    while not waited_s or not os.path.islink(f"{folder}{os.sep}period"):  # noqa: PTH114
-        _sleep(step_s := min(max(waited_s / 10, _FIRST_LOOK_S), _SLOWEST_LOOK_S))
-        waited_s += step_s
+def _wait_and_sample(folder: str, thread: int, began_s: float) -> None:
     try:
+        stalls = _StallWatch(thread, began_s)
+        while True:
+            _sleep(step_s := min(max((time.monotonic() - began_s) / 10, _FIRST_LOOK_S), _SLOWEST_LOOK_S))
+            stalls.check(step_s)
+            is_asked = os.path.islink(f"{folder}{os.sep}period")  # noqa: PTH114
+            stalls.check()
+            if is_asked or (stalls.stack and os.path.isdir(folder)):  # noqa: PTH112 - the GPUs idled during the stall
+                break
+            stalls.stack = []
         with _importing:
+            if stalls.stack:
+                _call("child_samples", lambda module: module.deliver_a_stall(folder, *stalls.span_s, stalls.stack))
             _call("child_samples", lambda _: None)
-        _call("child_samples", lambda module: module.sample_into(folder, thread))
+        stalls.check(_SLOW_IMPORT_S)  # the work may be past a call that stalled the import, so no line gets that time
+        stalls.stack = []
+        _call("child_samples", lambda module: module.sample_into(folder, thread, stalls.span_s[1]))
     except Exception:  # noqa: BLE001 - it would be printed as the work's own, perhaps as Python shuts down
         pass
+
+
+class _StallWatch:
+    """Keeps the stack of a long call that held the GIL, until the sampler is imported. That call has just returned."""
+
+    def __init__(self, thread: int, began_s: float) -> None:
+        self._thread, self._awake_s = thread, began_s
+        self.span_s = (began_s, began_s)
+        self.stack: list[tuple[FrameType, int]] = []
+        self.check()
+
+    def check(self, expected_s: float = 0.0) -> None:
+        """`expected_s` is how long ago the last check should have been."""
+        before_s, self._awake_s = self._awake_s, time.monotonic()
+        if self._awake_s - before_s > expected_s + _STALL_S:
+            self.stack = _stack_of(self._thread)
+            if self.span_s[0] == self.span_s[1]:  # only once
+                atexit.register(_finish_importing)  # that call may have been the work's last
+            self.span_s = (before_s, self._awake_s)
+
+
+def _stack_of(thread: int) -> list[tuple[FrameType, int]]:
+    was_enabled = gc.isenabled()
+    gc.disable()  # as in `interpreter.current_frames`
+    try:
+        frame = sys._current_frames().get(thread)
+    finally:
+        if was_enabled:
+            gc.enable()
+    stack = []
+    while frame:
+        stack.append((frame, frame.f_lasti))
+        frame = frame.f_back
+    return stack
 
 
 def _call(name: str, use: Callable[[Any], object]) -> None:
