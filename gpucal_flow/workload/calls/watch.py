@@ -77,10 +77,13 @@ class CallWatch:
         return self._guarded(self._began, call)
 
     def wants_call(self, module: Any, caller: FrameType) -> bool:
-        if self._torch.is_grad_enabled():
+        if not self._torch.is_grad_enabled():
+            return self._is_evaluating(module)
+        if self._has_fetched and module is self._trained():  # the usual step, which has nothing new
+            self._noted_step = self._tracker.count
+        else:
             self._guarded(self._note_training_call, module, caller)
-            return False
-        return self._is_evaluating(module)
+        return False
 
     def call_prefilled(self) -> None:
         if self.seeks_models and self._is_on:
