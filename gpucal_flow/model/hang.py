@@ -75,6 +75,8 @@ class Hang:
     world_size: int | None = None
     holds_gil: bool = False
     """Some process held the GIL throughout, whether it is a rank or not."""
+    is_busy: bool = False
+    """What the others wait for has shown signs of work, so it may only be slow."""
 
 
 def grouped(stacks: Iterable[Stack]) -> list[Stack]:
@@ -97,6 +99,7 @@ def joined(hangs: Sequence[Hang]) -> Hang:
         groups={name: members for hang in hangs for name, members in hang.groups.items()},
         world_size=max(hang.world_size or 0 for hang in hangs) or None,
         holds_gil=any(hang.holds_gil for hang in hangs),
+        is_busy=any(hang.is_busy for hang in hangs),
     )
 
 

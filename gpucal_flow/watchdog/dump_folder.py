@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,7 +26,8 @@ MAX_DUMP_BYTES = 64 * 2**20
 _HEAD_BYTES = 4096
 _PICKLE = b"\x80"
 _KEYS = re.compile(rb"pg_config|pg_status|collective_seq_id|profiling_name|process_group")
-_RANK = (re.compile(r"(?i)(?<!local.)(?<!node.)rank[-_]?([0-9]+)"), re.compile(r"([0-9]+)[^0-9]*$"))
+_OF_WORLD = re.compile(r"(?i)([0-9]+)[-_]?of[-_]?([0-9]+)")
+_RANK = (re.compile(r"(?i)(?<!local.)(?<!node.)rank[-_]?([0-9]+)"), _OF_WORLD, re.compile(r"([0-9]+)[^0-9]*$"))
 _NO_READINGS = Driver("disabled", detail="flight-recorder dumps hold no readings")
 _ALL_COMPLETED = (
     "No rank waits in a collective",
@@ -52,7 +55,7 @@ class _DumpedStack:
 
 def load_dumps(folder: Path) -> Profile:
     """Raises GpucalError, with the file's name, for any dump that cannot be used."""
-    read = {rank: _read(rank, path) for rank, path in sorted(_dump_files(folder).items())}
+    read = {rank: _read(rank, folder, path) for rank, path in sorted(_dump_files(folder).items())}
     records = [record for record, _ in read.values()]
     world_size = max(max(read) + 1, *(record.world_size for record in records))
     groups = {name: members for record in records for name, members in record.groups.items()}
@@ -100,13 +103,13 @@ def _no_hang(count: int, missing: list[int], has_entries: bool) -> Finding:
     return Finding("flight-recorder", "unknown", title, message, action, evidence=evidence, topic="usage")
 
 
-def _read(rank: int, path: Path) -> tuple[FlightRecord, Stack]:
+def _read(rank: int, folder: Path, path: Path) -> tuple[FlightRecord, Stack]:
     try:
-        data = read_file(path, MAX_DUMP_BYTES, "flight-recorder dump")
+        data = read_file(folder / path, MAX_DUMP_BYTES, "flight-recorder dump")
         record = read_record(rank, _parse_json(data) if data.lstrip().startswith(b"{") else parse_pickle(data))
         frames = from_plain(_DumpedStack, record.entry).frames
     except GpucalError as error:
-        raise GpucalError(f"{path.name}: {error}") from None
+        raise GpucalError(f"{path}: {error}") from None
     places = (Place(frame.filename, frame.line, frame.name) for frame in frames)
     return record._replace(entry={}), Stack([rank], frames_of(places))
 
@@ -119,7 +122,7 @@ def _parse_json(data: bytes) -> object:
 
 
 def _dump_files(folder: Path) -> dict[int, Path]:
-    """By rank. A file is one if it begins like a dump, or is named like one that does. All others are left alone."""
+    """By rank, within the folder. A file is one if it begins like a dump, or is named like one that does."""
     heads = _heads(folder)
     dumps = [path for path, head in heads.items() if _begins_like_a_dump(head)]
     numbered = {path: parts for path in heads if (parts := _pattern_and_rank(path.name))}
@@ -129,9 +132,11 @@ def _dump_files(folder: Path) -> dict[int, Path]:
     found: dict[int, Path] = {}
     for path, (pattern, rank) in numbered.items():
         if pattern in patterns and found.setdefault(rank, path) != path:
-            raise GpucalError(f"{found[rank].name} and {path.name} are both of rank {rank}: keep one job's dumps")
+            raise GpucalError(f"{found[rank]} and {path} are both of rank {rank}: keep one job's, named by global rank")
+        if pattern in patterns and (of := _OF_WORLD.search(path.name)) and rank == int(of[1]) >= int(of[2]):
+            raise GpucalError(f"{path}: ranks are counted from 0")
     if dumps and not found:
-        raise GpucalError(f"{dumps[0].name}: a dump's name must have its rank, as in nccl_trace_rank_3")
+        raise GpucalError(f"{dumps[0]}: a dump's name must have its rank, as in nccl_trace_rank_3")
     if not found:
         raise GpucalError("it is a folder with no flight-recorder dumps. For many profiles, use gpucal history")
     return found
@@ -147,7 +152,17 @@ def _begins_like_a_dump(head: bytes) -> bool:
 
 
 def _heads(folder: Path) -> dict[Path, bytes]:
-    return {path: _head(path) for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")}
+    """By their paths within the folder: of its own files, or if only its subfolders have dumps, of theirs."""
+
+    def heads_of(paths: Iterable[Path]) -> dict[Path, bytes]:
+        names = sorted(path.relative_to(folder) for path in paths if os.path.isfile(path))  # noqa: PTH113
+        return {name: _head(folder / name) for name in names if not any(part[0] == "." for part in name.parts)}
+
+    own = heads_of(folder.iterdir())
+    if any(map(_begins_like_a_dump, own.values())):
+        return own
+    below = heads_of(folder.glob("*/*"))
+    return below if any(map(_begins_like_a_dump, below.values())) else own
 
 
 def _head(path: Path) -> bytes:

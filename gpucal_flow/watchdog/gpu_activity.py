@@ -23,6 +23,8 @@ class GpuState(NamedTuple):
     is_clearly_a_spin: bool
     is_unknown: bool
     """There may be a GPU whose utilisation is not being read."""
+    resumed_s: float
+    """When any last went from idle to work."""
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Times:
     read_s: float = -math.inf
     idle_since_s: float | None = None
     work_s: float = -math.inf
+    resumed_s: float = -math.inf
     pegged_s: dict[int, float] = field(default_factory=dict)
     """By whole watts, when it last read fully busy with no memory traffic."""
 
@@ -54,17 +57,19 @@ class GpuActivity:
         elif busy[0] >= spinning.SPINNING_PCT and (power_w := _power_if_it_may_spin(reading)) is not None:
             gpu.idle_since_s, gpu.pegged_s[power_w] = None, t_s
         else:
+            gpu.resumed_s = gpu.resumed_s if gpu.idle_since_s is None else t_s
             gpu.idle_since_s, gpu.work_s = None, t_s
         gpu.read_s = t_s
 
     def state(self, recording: Recording) -> GpuState:
         """What the latest reading shows is taken to go on, for as long as that reading is fresh."""
-        now_s, work_s, spins = recording.duration_s, -math.inf, []
+        now_s, work_s, resumed_s, spins = recording.duration_s, -math.inf, -math.inf, []
         is_unknown = recording.driver.state in ("starting", "error")
         for device in task_devices(recording):
             gpu, ceiling_w = self._gpus.get(device.uuid, _Times()), spinning.max_spin_power_w(device)
             is_fresh = now_s - gpu.read_s <= self._gap_s
             is_unknown |= not is_fresh
+            resumed_s = max(resumed_s, gpu.resumed_s)
             for power_w, read_s in [(math.inf, gpu.work_s), *gpu.pegged_s.copy().items()]:
                 t_s = now_s if is_fresh and read_s == gpu.read_s else read_s
                 if power_w > ceiling_w:
@@ -75,7 +80,7 @@ class GpuActivity:
         is_clear = all(device.summary.keys() & spinning.MEMORY_KEYS for device in spinners) and (
             len(spinners) > 1 or any(map(spinning.has_drawn_far_more, spinners))
         )
-        return GpuState(work_s, max((t_s for t_s, _ in spins), default=-math.inf), is_clear, is_unknown)
+        return GpuState(work_s, max((t_s for t_s, _ in spins), default=-math.inf), is_clear, is_unknown, resumed_s)
 
     def idle_s(self, recording: Recording) -> float:
         """For how long every GPU that is known to be the task's has been read as idle, without a gap."""

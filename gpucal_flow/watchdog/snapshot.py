@@ -1,35 +1,18 @@
 """Where every process of a task stands, taken once it has been found to hang."""
 
-import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpucal_flow.model.hang import Collective, Frame, Hang, RankState, Stack
-from gpucal_flow.util.bounded import parse_json
+from gpucal_flow.model.hang import Frame, Hang, Stack
 from gpucal_flow.util.wording import counted
 from gpucal_flow.watchdog import stack_requests
-from gpucal_flow.watchdog.evidence import Place, frame_of, frames_of, hang_of, stacks_of
-from gpucal_flow.watchdog.flight_recorder import FlightRecord, read_record
-from gpucal_flow.watchdog.process_activity import ProcessActivity
+from gpucal_flow.watchdog.evidence import frames_of, hang_of, stacks_of
+from gpucal_flow.watchdog.process_activity import RECORDER_S, ProcessActivity
 from gpucal_flow.watchdog.stack_requests import Answer
+from gpucal_flow.watchdog.waiting import records_of, state_of
 from gpucal_flow.workload.boot.gpucal_stacks import WITH_COLLECTIVES
 
-_ANSWER_S = 3.0
-# Functions of any library, or of the user's, in which a rank waits for its peers. A rank that has left its peers
-# behind may be in destroy_process_group, so that is not one.
-_COLLECTIVES = frozenset(
-    (
-        *("barrier", "monitored_barrier", "all_reduce", "allreduce", "reduce", "broadcast", "broadcast_object_list"),
-        *("all_gather", "allgather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
-        *("scatter", "scatter_object_list", "reduce_scatter", "reduce_scatter_tensor", "all_to_all"),
-        *("all_to_all_single", "send", "recv", "send_object_list", "recv_object_list", "init_process_group"),
-        *("new_group", "sync_global_devices", "process_allgather"),
-    )
-)
-# These are everyday names too, so they count only in torch.distributed.
-_AMBIGUOUS = frozenset(("reduce", "broadcast", "gather", "scatter", "send", "recv"))
 _WORKER_POOLS = (
     *("subprocess.py", "multiprocessing/process.py", "multiprocessing/pool.py", "multiprocessing/spawn.py"),
     *("concurrent/futures/_base.py", "torch/utils/data/dataloader.py"),
@@ -39,7 +22,7 @@ _WORKER_POOLS = (
 def take_snapshot(activity: ProcessActivity, start_s: float, may_force: bool = True) -> tuple[Hang, list[Stack]]:
     processes = activity.processes
     answering = [pid for pid, one in processes.items() if one.answer and not one.unanswered]
-    asked = stack_requests.ask(answering, _ANSWER_S, WITH_COLLECTIVES)
+    asked = stack_requests.ask(answering, RECORDER_S, WITH_COLLECTIVES)
     answers = {pid: answer for pid in answering if (answer := asked.get(pid) or processes[pid].answer)}
     answers |= stack_requests.force(pid for pid, one in processes.items() if one.unanswered and may_force)
     activity.measure_from_now()  # or what it cost them to answer would look like work
@@ -49,37 +32,13 @@ def take_snapshot(activity: ProcessActivity, start_s: float, may_force: bool = T
     if len(silent) == 1 and len(pids) == world_size - 1:  # as under mp.spawn, where only torch knows the rank
         pids |= dict.fromkeys(set(range(world_size)) - pids.keys(), silent[0])
     pids = dict(sorted(pids.items()))
-    records = {rank: list(_records(rank, answers.get(pid))) for rank, pid in pids.items()}
-    states = [_state(rank, answers.get(pid), records[rank]) for rank, pid in pids.items()]
+    records = {rank: list(records_of(rank, answers.get(pid))) for rank, pid in pids.items()}
+    states = [state_of(rank, answers.get(pid), records[rank]) for rank, pid in pids.items()]
     groups = {name: members for some in records.values() for one in some for name, members in one.groups.items()}
     hang = hang_of(round(start_s, 3), states, groups, world_size)
     hang = replace(hang, holds_gil=any(answer.holds_gil for answer in answers.values()))
     stacks = [Stack([rank], frames_of(answers[pid].main) if pid in answers else []) for rank, pid in pids.items()]
     return hang, stacks_of([*stacks, *_other_stacks(activity, answers, pids)], hang)
-
-
-def _records(rank: int, answer: Answer | None) -> Iterator[FlightRecord]:
-    for text in answer.flight_records if answer else ():
-        with contextlib.suppress(ValueError):  # a format that we do not know costs only this detail
-            yield read_record(rank, parse_json(text.decode(errors="replace")))
-
-
-def _state(rank: int, answer: Answer | None, records: Sequence[FlightRecord]) -> RankState:
-    """Under NCCL a rank waits wherever it next needs a result, so the flight recorder knows better than its stack."""
-    waits = [wait for record in records for wait in record.state.waits_in]
-    if not waits and answer and (name := _collective_in(answer.main)):
-        waits = [Collective(name)]
-    completed = {group: seq for record in records for group, seq in record.state.completed.items()}
-    return RankState(rank, waits, completed, bool(answer and answer.holds_gil))
-
-
-def _collective_in(places: Sequence[Place]) -> str | None:
-    """The outermost, from the innermost frame of the user's own inwards."""
-    depth = next((depth for depth, place in enumerate(places) if frame_of(place).is_users), len(places))
-    for path, _, function in reversed(places[: depth + 1]):
-        if function in _COLLECTIVES and (function not in _AMBIGUOUS or "/torch/distributed/" in path):
-            return function
-    return None
 
 
 def _other_stacks(activity: ProcessActivity, answers: dict[int, Answer], ranks: dict[int, int]) -> list[Stack]:

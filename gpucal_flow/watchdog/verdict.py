@@ -27,6 +27,11 @@ class Verdict:
     def is_hung(self) -> bool:
         return self.hang is not None and self.hang.end_s is None
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it is hung with no sign of work, so that `stop_on` may end it."""
+        return self.is_hung and not (self.hang and self.hang.is_busy)
+
     def stopping(self, reason: str, seconds: float) -> "Verdict":
         message = f'stop_on="{reason}" stopped the work: {_WHY[reason].format(duration(seconds))}'
         return replace(self, stopped_on=reason, stop_message=message)

@@ -28,7 +28,8 @@ def dump(*entries, world=4):
 
 def write(folder, dumps, name="nccl_trace_rank_{}", encode=pickle.dumps):
     for rank, one in dumps.items():
-        (folder / name.format(rank)).write_bytes(encode(one))
+        (path := folder / name.format(rank, host=f"node{int(rank or 0) // 2}")).parent.mkdir(exist_ok=True)
+        path.write_bytes(encode(one))
     return folder
 
 
@@ -92,6 +93,10 @@ def test_the_command_reports_a_folder_and_its_profile_opens_again(tmp_path, gpuc
         ("job812_rank{}_of4.pkl", lambda one: pickle.dumps(one, 2)),
         ("{}", lambda one: pickle.dumps(one, 5)),
         ("rank_{}", lambda one: pickle.dumps(one, 0)),
+        ("trace_{}_of_4", pickle.dumps),
+        ("job7-{:05}-of-00004.pkl", pickle.dumps),
+        ("{host}/nccl_trace_rank_{}", pickle.dumps),
+        ("{host}/{host}_{}of4", pickle.dumps),
     ],
 )
 def test_dumps_are_found_by_any_name_among_other_files(tmp_path, name, encode):
@@ -105,6 +110,27 @@ def test_dumps_are_found_by_any_name_among_other_files(tmp_path, name, encode):
 def test_a_checkpoint_beside_the_dumps_is_left_alone(tmp_path):
     (tmp_path / "optimizer_rank_0.pkl").write_bytes(pickle.dumps(collections.OrderedDict()))
     assert hang_in(write(tmp_path, RANK_2_IS_LATE)).evidence == {"culprit_ranks": "2"}
+
+
+def test_an_earlier_jobs_subfolder_is_left_alone(tmp_path):
+    write(tmp_path, {0: dump(DONE), 7: dump(DONE)}, "old/nccl_trace_rank_{}")
+    assert hang_in(write(tmp_path, RANK_2_IS_LATE)).evidence == {"culprit_ranks": "2"}
+
+
+@pytest.mark.parametrize(
+    ("files", "error"),
+    [
+        ({"a/rank_0": dump(), "b/rank_0": dump()}, "a/rank_0 and b/rank_0 are both of rank 0"),
+        ({"a/rank_0": dump(), "b/rank_1": [1]}, "b/rank_1: it is not a flight-recorder dump"),
+        ({"trace_1_of_2": dump(), "trace_2_of_2": dump()}, "trace_2_of_2: ranks are counted from 0"),
+        ({"epoch_1/optimizer_rank_0.pkl": {}}, "no flight-recorder dumps"),
+    ],
+)
+def test_ranks_that_cannot_be_told_are_refused_by_their_paths(tmp_path, files, error):
+    for name, one in files.items():
+        write(tmp_path, {0: one}, name)
+    with pytest.raises(gc.GpucalError, match=error):
+        gc.load(tmp_path)
 
 
 def test_the_one_rank_without_a_dump_is_what_the_others_wait_for(tmp_path):

@@ -50,6 +50,11 @@ def started(*command):
         process.wait()
 
 
+def torchrun(ranks):
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options, "work.py"]
+
+
 def log():
     return Path("log").read_text()
 
@@ -70,8 +75,9 @@ def lines_of(profile):
     ]
 
 
-def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_kill():
+def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_kill(driver):
     """Rank 1 holds the GIL, and the others wait in DDP's backward, which no stack shows to be a collective."""
+    driver.set(0, utilization=100)  # with working power and memory activity
     stuck, waiting = script("""
         import ctypes, os, threading, time, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -91,8 +97,7 @@ def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_
                 ctypes.PyDLL(None).sleep(9999)  # here
             loss.backward()  # here
     """)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "3", "--master-addr", "127.0.0.1"]
-    with started(*RUN, "--hang-after", "2", "--", sys.executable, *torchrun, f"--master-port={free_port()}", "work.py"):
+    with started(*RUN, "--hang-after", "2", "--", *torchrun(3)):
         wait_for(lambda: (found(stored()) or {}).get("evidence", {}).get("line") == stuck, 200)
         kept = stored()
         Path("dumps").mkdir()
@@ -105,6 +110,74 @@ def test_torchrun_names_the_stuck_rank_and_its_line_and_the_evidence_outlives_a_
     assert problems(killed)["failure-cause"].evidence["cause"] == "hang"
     assert "work.py" not in json.dumps(redacted(killed).to_dict())
     assert gc.load("dumps").findings[0].evidence == {"culprit_ranks": "1", "missing_ranks": "1"}
+
+
+@pytest.mark.slow
+def test_ranks_that_are_always_seen_in_one_collective_are_healthy_while_it_advances(driver):
+    driver.set(0, utilization=80)
+    script("""
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("BEGAN", flush=True)
+        for _ in range(12):
+            time.sleep(0.7 * dist.get_rank())
+            dist.all_reduce(torch.ones(1))
+        for _ in range(12):
+            time.sleep(0.7 * dist.get_rank())
+            dist.send(torch.ones(1), 0) if dist.get_rank() else dist.recv(torch.ones(1), 1)
+    """)
+    with started(*RUN, "--hang-after", "3", "--", *torchrun(2)) as run:
+        assert run.wait() == 0
+    assert "hung" not in log().partition("BEGAN")[2]
+
+
+@pytest.mark.slow
+def test_a_rank_is_spared_while_it_saves_and_stopped_when_it_polls():
+    script("""
+        import os, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        while dist.get_rank() == 1 and not os.path.exists("saved"):
+            with open("checkpoint", "wb") as file:
+                file.write(bytes(2**19))
+            time.sleep(0.1)
+        dist.barrier()
+        while dist.get_rank() == 1 and not os.path.exists("never"):
+            time.sleep(0.13)
+            time.sleep(0.17)
+        dist.all_reduce(torch.ones(1))
+    """)
+    options = ["--hang-after", "4", "--stop-on", "hang"]
+    with started(*RUN, *options, "--", *torchrun(2)) as run:
+        wait_for(lambda: "Rank 0 waits in barrier" in log(), 200)
+        with pytest.raises(subprocess.TimeoutExpired):
+            run.wait(5)
+        assert (stored()["hang"]["is_busy"], found(stored())["evidence"]["culprit_ranks"]) == (True, "1")
+        Path("saved").touch()
+        assert run.wait(60) == 124
+    assert "has moved again" in log()
+    assert found(stored())["message"].startswith("Rank 0 waits in all_reduce. Rank 1 has not entered")
+
+
+@pytest.mark.parametrize(
+    "wait", ["lock.acquire()", pytest.param("pool.submit(queue.Queue().get).result()", marks=pytest.mark.slow)]
+)
+def test_a_parked_task_has_hung_although_its_gpu_reads_as_working(driver, wait):
+    """At first a thread may be waiting for a kernel, and that is no hang."""
+    driver.set(0, utilization=80)
+    script(f"""
+        import concurrent.futures, queue, threading, time
+        pool, lock = concurrent.futures.ThreadPoolExecutor(), threading.Lock()
+        def synchronize():
+            time.sleep(2.5)
+        (thread := threading.Thread(target=synchronize)).start()
+        thread.join()
+        print("SYNCHRONIZED", lock.acquire(), flush=True)
+        {wait}
+    """)
+    with started(*RUN, "--hang-after", "1", "--stop-on", "hang", "--no-torch", "--", sys.executable, "work.py") as run:
+        assert run.wait(60) == 124
+    assert log().index("SYNCHRONIZED") < log().index("seems to have hung")
 
 
 def test_a_stopped_command_exits_with_124_and_leaves_no_process():
@@ -227,7 +300,7 @@ def test_a_stop_needs_no_handler_of_ours_and_gets_through_to_any_thread():
 
 
 def test_ranks_that_are_each_profiled_see_one_another():
-    """Rank 0 is not stopped while rank 1 gets a slow download, and names rank 1 once that is stuck."""
+    """Rank 0 sees that rank 1 is busy with a slow download, and names its line once that is stuck."""
     (line,) = script("""
         import json, os, socket, subprocess, sys, threading, time
         def barrier():
@@ -246,7 +319,7 @@ def test_ranks_that_are_each_profiled_see_one_another():
             sys.exit(time.sleep(9999))
         import gpucal_flow as gc
         def alert(finding, profile):
-            if finding.id == "hang":
+            if finding.id == "hang" and not profile.to_dict()["hang"]["is_busy"]:
                 json.dump(profile.to_dict(), open("draft", "w"))
                 os.rename("draft", "profile.json")
         link, is_first = socket.socket(fileno=0), os.environ["RANK"] == "0"
@@ -322,7 +395,8 @@ def test_a_job_that_was_frozen_has_not_hung():
 
 
 @pytest.mark.compat
-def test_a_hung_metaflow_step_stops_by_itself_with_its_stacks_on_the_card(tmp_path):
+def test_a_hung_metaflow_step_stops_by_itself_with_its_stacks_on_the_card(tmp_path, driver):
+    driver.set(0, utilization=80)
     body = "try:\n    __import__('queue').Queue().get()\nexcept Exception:\n    pass"
     flow = Flow(tmp_path, one_step("@gpu_profile(interval=0.1,hang_after_s=1,stop_on='hang')", body))
     output = flow.run(succeeds=False)

@@ -72,9 +72,11 @@ def _of_ranks(culprits: Culprits, hang: Hang) -> list[str]:
         what = f"collectives such as {culprits.collective}" if several else culprits.collective
         said.append(f"{rank_list(waiting).capitalize()} {'wait' if waiting[1:] else 'waits'} in {what}.")
     elif hang.start_s is not None:
-        said.append("No step has ended, the GPUs have done no work, and the task's processes have stood still.")
+        said.append("No step has ended, and the task's processes have stood still.")
     for reason, ranks in _by_reason(culprits).items():
         said.append(f"{rank_list(ranks).capitalize()} {_REASONS[reason][len(ranks) > 1]}.")
+    if hang.is_busy:
+        said.append("There are signs of work meanwhile, so it may only be slow, and stop_on leaves it running.")
     holding = sorted(state.rank for state in hang.ranks if state.holds_gil)
     if hang.holds_gil and "holds-gil" not in culprits.reasons.values():
         said.append(f"One call in {rank_list(holding) if holding else 'a process'} has held the GIL throughout.")
