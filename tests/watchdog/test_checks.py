@@ -311,6 +311,15 @@ def test_ranks_that_spin_at_100_percent_before_any_step_wait_for_the_one_that_is
     assert stuck.finding().evidence.items() >= {"culprit_ranks": "2", "line": 7}.items()
 
 
+@pytest.mark.parametrize(("stop_on", "state"), [(("hang",), "failed"), ((), "interrupted")], ids=["stopped", "killed"])
+def test_a_hang_that_ended_the_work_lends_its_action_to_the_headline(job, stop_on, state):
+    stacks = [always(AT_A_BARRIER), always(ON_A_QUEUE)]
+    stuck = job([always(SPIN), always(IDLE)], stacks, a_core, stop_on=stop_on)
+    recording = stuck.until(340).added_to(stuck.recording(Detail()))
+    headline = judge(replace(recording, state=state)).findings[0]
+    assert (headline.evidence["cause"], "keeps rank 1 from the collective" in headline.action) == ("hang", True)
+
+
 def test_a_node_gives_the_jobs_others_time_to_record_the_hang_before_it_stops(job):
     node = job([always(IDLE)], [always(AT_A_BARRIER)], stop_on=("hang",))
     node.answer = lambda pid: Answer(AT_A_BARRIER, {}, {"RANK": 0, "WORLD_SIZE": 2}, [], False)
