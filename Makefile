@@ -7,7 +7,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # An installed package has its bytecode. Without it, each process that a test or a benchmark starts compiles ours anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-fast test-slow test-gpu test-compat test-cluster test-real bench chaos soak
+.PHONY: demo test pytest lint test-fast test-slow test-gpu test-compat test-onnx test-cluster test-real bench chaos soak
 
 demo: .venv/.demo
 	@$(BIN)/python examples/demo.py
@@ -59,7 +59,7 @@ chaos: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.chaos.soak
 
-test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16
+test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16 test-onnx
 
 compat-airflow-2.11: PINNED = apache-airflow[statsd]==2.11.2
 compat-airflow-3.1: PINNED = apache-airflow[statsd]==3.1.8
@@ -70,6 +70,11 @@ compat-%:
 	test -d .compat/$* || $(PYTHON) -m venv .compat/$*
 	.compat/$*/bin/pip install --quiet '$(PINNED)' pytest pytest-timeout pytest-xdist -e .
 	.compat/$*/bin/pytest -m compat $(TESTS)
+
+# In a folder of its own, since it brings its own protobuf.
+test-onnx: .venv/.dev
+	test -d .compat/onnx || $(BIN)/pip install --quiet --target .compat/onnx onnx==1.24.0 onnxscript==0.7.2
+	PYTHONPATH=.compat/onnx $(BIN)/pytest tests/workload/test_call_hook.py -k onnx
 
 # Needs Debian's redis-server and postgresql.
 test-cluster: .compat/cluster/.installed
