@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
 from gpucal_flow.workload.coroutines import coroutine_stacks
-from gpucal_flow.workload.frames import UserLine, stack_of
+from gpucal_flow.workload.frames import UserLine, module_of, stack_of
 from gpucal_flow.workload.interpreter import current_frames, restore_switch_interval, shorten_switch_interval
 
 PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
@@ -24,6 +24,8 @@ _UNINTERESTING_AFTER_S = 5.0
 # Waking this late means that the work held the GIL. The next samples then allow for that.
 _LATE_S, _WARY_SAMPLES, _MIN_RUNNING_SHARE = 0.0003, 40, 0.1
 _BLOCKED = ("sleep", *WAITS_FOR_OTHERS, *DRIVES_A_GPU)
+_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_WAITS_FOR_A_THREAD = ("threading.Thread.join", "threading.join", "queue.", "time.sleep")  # a sleep here polls
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -160,20 +162,33 @@ class StackSampler:
         restore_switch_interval()
         own = self._reader.activity(stack) if stack else Activity("workers", (), None)
         if coroutines := [self._reader.awaiting(one) for one in coroutine_stacks(stack)]:
-            working = [one for one in coroutines if one.line and one.kind not in WAITS_FOR_OTHERS]
-            if chosen := [one for one in working if one.kind != "sleep"] or working:
-                return tuple(one.on_behalf_of(own) for one in chosen)
-            own = own._replace(kind="workers") if all(one.line for one in coroutines) else own
-        if own.kind not in ("sleep", *WAITS_FOR_OTHERS):
-            return (own,)
+            awaiting = [one for one in coroutines if one.line and one.kind not in WAITS_FOR_OTHERS]
+            chosen = [one for one in awaiting if one.kind != "sleep"]
+            chosen = chosen or self._threads_behind(own._replace(kind="workers"), threads) or awaiting
+        else:
+            chosen = self._threads_behind(own, threads) if own.kind in ("sleep", *WAITS_FOR_OTHERS) else []
+        return tuple(one.on_behalf_of(own) for one in chosen) or (own,)
+
+    def _threads_behind(self, own: Activity, threads: dict[int, FrameType]) -> list[Activity]:
+        """The activities of the other threads that `own` waits for."""
         # The newest threads, since a pool is younger than the libraries' helpers.
-        others = {ident: self._reader.activity(stack_of(top)) for ident, top in list(threads.items())[:MAX_THREADS]}
+        stacks = {ident: stack_of(top) for ident, top in list(threads.items())[:MAX_THREADS]}
+        others = {ident: self._reader.activity(stack) for ident, stack in stacks.items()}
         at_work = {ident: one for ident, one in others.items() if one.line and one.kind not in WAITS_FOR_OTHERS}
         self._drivers = {ident for ident, one in others.items() if one.kind in DRIVES_A_GPU or ident in self._drivers}
         driving = [one for ident, one in at_work.items() if ident in self._drivers]
         if own.kind == "sleep" and not any(others[ident].line for ident in self._drivers):
-            return (own,)
+            return []
         # A thread that sleeps while another works is a heartbeat.
         chosen = driving or [one for one in at_work.values() if one.kind != "sleep"]
-        chosen = chosen or (list(at_work.values()) if own.kind == "workers" else [])
-        return tuple(one.on_behalf_of(own) for one in chosen) or (own,)
+        if not chosen and own.kind == "workers":
+            chosen = [one for ident, one in at_work.items() if _may_be_awaited(stacks[ident], own)]
+        return chosen
+
+
+def _may_be_awaited(stack: list[tuple[FrameType, int]], waiter: Activity) -> bool:
+    """Of a thread that sleeps. Beside a wait for processes or for an event, it is a heartbeat."""
+    if any(module_of(frame) in _THREAD_POOLS for frame, _ in stack):
+        return True
+    call = waiter.line and waiter.line.call
+    return not call or call.startswith(_WAITS_FOR_A_THREAD)

@@ -16,8 +16,9 @@ from benchmarks import idle_lines as planted
 from gpucal_flow.workload import boot, process, stack_sampler
 from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH, STACK_FOLDERS
 from gpucal_flow.workload.child_samples import unpack
+from tests.support.airflows import Airflow
 from tests.support.flows import Flow, one_step
-from tests.support.waiting import has_read, until, wait_for
+from tests.support.waiting import free_port, has_read, until, wait_for
 
 # Rank 0 idles at line 3 itself, and rank 1 waits for a worker that does.
 WORK = """import multiprocessing, os, time
@@ -27,6 +28,14 @@ def wait():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply(fetch, ["SECRET"])
 fetch("SECRET") if os.environ["LOCAL_RANK"] == "0" else wait()
+"""
+DAG = """import time
+from airflow.sdk import DAG, task
+with DAG("d"):
+    @task.gpu_profile(interval=0.2)
+    def work():
+        time.sleep(4)
+    work()
 """
 RANKS = "LOCAL_RANK=0 python {0} & LOCAL_RANK=1 python {0}; wait"
 
@@ -117,3 +126,28 @@ def test_planted_causes_come_first_and_a_healthy_twin_gets_no_finding(library):
 def test_python_between_short_waits_is_seen_although_it_holds_the_gil(library):
     outcome = planted.run("python_4_ms", 8, False, library)
     assert outcome.is_right, str(outcome)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_an_airflow_tasks_line_is_in_its_xcom(idle_gpus, tmp_path):
+    with Airflow(tmp_path / "home", DAG).serving() as airflow:
+        airflow.trigger("d")
+        wait_for(lambda: airflow.state("work")[0] == "success", 400, 1)
+        line = airflow.xcom("work")["idle_lines"][0]
+    assert (line["line"], line["function"], line["text"]) == (6, "work", "time.sleep(4)")
+    assert line["idle_s"] == pytest.approx(4, rel=0.25)
+
+
+@pytest.mark.slow
+def test_each_of_torchruns_ranks_answers_for_its_gpu(idle_gpus, gpucal, tmp_path):
+    (tmp_path / "work.py").write_text("import time\ntime.sleep(6)")
+    launcher = (
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    gpucal("run", "--interval", 0.2, "--out", "p.json", "--", sys.executable, "-m", *launcher, "work.py")
+    (line,) = json.loads((tmp_path / "p.json").read_text())["idle_lines"]
+    assert (line["file"], line["line"], line["idle_gpu_s"]) == ("work.py", 2, pytest.approx(12, rel=0.25))

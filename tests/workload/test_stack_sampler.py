@@ -199,7 +199,7 @@ async def fetching(stop):
 
 
 async def on_a_thread(stop):
-    await asyncio.to_thread(read_until, stop)
+    await asyncio.gather(beat(stop), asyncio.to_thread(read_until, stop))
 
 
 @pytest.mark.parametrize(
@@ -220,6 +220,28 @@ def test_a_thread_that_sleeps_is_not_excused_by_another_that_works():
 
     activity = look_until(work, lambda one: one.kind == "sleep")
     assert (activity.line.function, activity.line.call, activity.waited_at) == ("doze", "time.sleep", None)
+
+
+def beside_a_heartbeat(stop):
+    threading.Thread(target=doze, args=(stop,)).start()
+    stop.wait()
+
+
+def joining(stop):
+    (thread := threading.Thread(target=doze, args=(stop,))).start()
+    thread.join()
+
+
+def dozing_in_a_pool(stop):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(doze, stop).result()
+
+
+@pytest.mark.parametrize("work", [beside_a_heartbeat, joining, dozing_in_a_pool])
+def test_a_thread_that_sleeps_is_blamed_only_if_it_may_be_the_one_that_is_waited_for(work):
+    seen = []
+    look_until(work, lambda one: seen.append(one.line and one.line.function) or len(seen) > 20)
+    assert ("doze" in seen) == (work is not beside_a_heartbeat)
 
 
 def test_the_stack_that_another_thread_kept_after_a_stall_stands_for_that_time():

@@ -135,18 +135,19 @@ def _sample_when_asked() -> None:
 def _wait_and_sample(folder: str, thread: int, began_s: float) -> None:
     try:
         stalls = _StallWatch(thread, began_s)
-        while True:
+        is_asked = False
+        while not is_asked:
             _sleep(step_s := min(max((time.monotonic() - began_s) / 10, _FIRST_LOOK_S), _SLOWEST_LOOK_S))
-            stalls.check(step_s)
-            is_asked = os.path.islink(f"{folder}{os.sep}period")  # noqa: PTH114
-            stalls.check()
-            if is_asked or (stalls.stack and os.path.isdir(folder)):  # noqa: PTH112 - the GPUs idled during the stall
-                break
+            with _importing:
+                stalls.check(step_s)
+                is_asked = os.path.islink(f"{folder}{os.sep}period")  # noqa: PTH114
+                stalls.check()
+                if stalls.stack and os.path.isdir(folder):  # noqa: PTH112 - the GPUs idled during the stall
+                    is_asked = True
+                    _call("child_samples", lambda module: module.deliver_a_stall(folder, *stalls.span_s, stalls.stack))
+                elif is_asked:
+                    _call("child_samples", lambda _: None)
             stalls.stack = []
-        with _importing:
-            if stalls.stack:
-                _call("child_samples", lambda module: module.deliver_a_stall(folder, *stalls.span_s, stalls.stack))
-            _call("child_samples", lambda _: None)
         stalls.check(_SLOW_IMPORT_S)  # the work may be past a call that stalled the import, so no line gets that time
         stalls.stack = []
         _call("child_samples", lambda module: module.sample_into(folder, thread, stalls.span_s[1]))
