@@ -64,7 +64,7 @@ test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16 test-on
 compat-airflow-2.11: PINNED = apache-airflow[statsd]==2.11.2
 compat-airflow-3.1: PINNED = apache-airflow[statsd]==3.1.8
 compat-metaflow-2.16: PINNED = metaflow==2.16.0
-compat-airflow-%: TESTS = tests/airflow/test_operator.py tests/airflow/test_fleet.py
+compat-airflow-%: TESTS = tests/airflow/test_operator.py tests/airflow/test_fleet.py tests/airflow/test_autosize_and_retries.py
 compat-metaflow-%: TESTS = tests/metaflow
 compat-%:
 	test -d .compat/$* || $(PYTHON) -m venv .compat/$*
