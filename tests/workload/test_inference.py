@@ -290,6 +290,12 @@ def test_only_a_mask_of_the_real_tokens_is_read_as_one(gpu, kind):
     assert (training.inference.padding_share, "padding-waste" in found) == (share, bool(share))
 
 
+def test_masks_that_come_too_fast_to_read_still_count(gpu):
+    model, lengths = Net().eval(), [10] * 50 + [2] * 150
+    training, _ = watched(gpu, lambda: [model(*masked([length], 10)) for length in lengths])
+    assert (training.inference.padding_share, training.inference.tokens) == (0.6, sum(lengths))
+
+
 def test_a_tensor_on_the_gpu_is_read_only_once_the_gpu_has_got_there(gpu):
     read, on_the_gpu = [], property(lambda _: torch.device("cuda", 0))
     with beneath_torch(gpu), mock.patch.object(torch.Tensor, "device", on_the_gpu):

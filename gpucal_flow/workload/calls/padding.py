@@ -13,7 +13,7 @@ class PaddingLog:
     def __init__(self, readback: Readback) -> None:
         self._readback = readback
         self._masks = self._unread_tokens = self._tokens = 0
-        self._padding = self._due_s = 0.0
+        self._padding = self._last_share = self._due_s = 0.0
         self._lengths: set[int] = set()
 
     def add(self, mask: Any, now_s: float) -> None:
@@ -27,7 +27,9 @@ class PaddingLog:
             self._readback.ask(_real_tokens_in(mask), functools.partial(self._counted, tokens, size))
 
     def share(self) -> float | None:
-        return self._padding / self._tokens if self._tokens else None
+        """The last mask that was read also stands for those after it."""
+        unread = self._unread_tokens
+        return (self._padding + unread * self._last_share) / (self._tokens + unread) if self._tokens else None
 
     def only_length(self) -> int | None:
         lengths = [*self._lengths]
@@ -35,7 +37,8 @@ class PaddingLog:
 
     def _counted(self, tokens: int, size: int, real: int) -> None:
         if real:
-            self._tokens, self._padding = self._tokens + tokens, self._padding + tokens * (1 - real / size)
+            self._last_share = 1 - real / size
+            self._tokens, self._padding = self._tokens + tokens, self._padding + tokens * self._last_share
 
 
 def _real_tokens_in(mask: Any) -> Any:
