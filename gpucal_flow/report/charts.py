@@ -13,6 +13,7 @@ from gpucal_flow.report.view import Band, Chart, Limit, Mark
 
 _PER_GIB = 1 / 1024
 _MAX_MARKS = 40
+_HARMLESS_EVENTS = ("resumed",)
 
 _LEAD = (
     Chart("Utilisation", "%", "gpu", ["utilization_pct"], top=100),
@@ -67,7 +68,7 @@ def marks(recording: Recording) -> list[Mark]:
     # A gap shows as a gap, so under pressure its mark is the first to go.
     events = sorted(distinct_events(recording), key=lambda event: event.kind == "gap")[:_MAX_MARKS]
     texts = (": ".join(filter(None, (recording.label_of(e.subject), e.detail))) for e in events)
-    return [Mark(event.t_s, event.end_s, text) for event, text in zip(events, texts, strict=True)]
+    return [Mark(e.t_s, e.end_s, text, e.kind not in _HARMLESS_EVENTS) for e, text in zip(events, texts, strict=True)]
 
 
 def distinct_events(recording: Recording) -> list[Event]:

@@ -36,7 +36,8 @@ def draw_figure(recording: Recording, report: Report) -> Figure:
         axes = figure.add_subplot(rows, 2, position + 1)
         drawn = _draw_chart(axes, chart, recording, report.outliers, seconds)
         for mark in report.marks:
-            axes.axvline(mark.t_s / seconds, color="#b42318", linewidth=0.8, linestyle=":")
+            colour = "#b42318" if mark.is_fault else "#5b6573"
+            axes.axvline(mark.t_s / seconds, color=colour, linewidth=0.8, linestyle=":")
         if position == 0 or len(chart.names) > 1:
             # Named afterwards, because matplotlib leaves out a label that starts with an underscore.
             legend = axes.legend(list(drawn), ["-"] * len(drawn), fontsize=7, ncols=4, framealpha=0.7)

@@ -78,6 +78,7 @@ class Mark:
     t_s: float
     end_s: float | None
     text: str
+    is_fault: bool = True
 
 
 @dataclass(frozen=True)

@@ -234,6 +234,14 @@ def test_tasks_on_one_host_are_one_node_whose_hot_gpu_is_one_note(page):
     assert page.locator(".reading").inner_text().endswith(f"sick 4 \N{MULTIPLICATION SIGN} {fleets.H100}. device-lost")
 
 
+def test_the_mark_of_a_task_that_resumed_is_not_red_as_a_faults_is(page):
+    events = [Event(20, "xid", "Xid 79", code=79), Event(40, "resumed", "resumed on a worker")]
+    page.set_content(gc.Profile(replace(simulation.recording(seconds=60), events=events), []).to_html())
+    fault, resumed = (page.locator(".lead .mark").nth(n) for n in range(2))
+    fill = "mark => getComputedStyle(mark).fill"
+    assert fault.evaluate(fill) == "rgb(194, 42, 29)" != resumed.evaluate(fill)
+
+
 def test_a_lost_gpu_is_one_note_and_its_tooltip_says_each_thing_once(page):
     page.set_content(simulation.profile("lost-gpu").to_html())
     mark = page.locator(".lead .mark").first.bounding_box()

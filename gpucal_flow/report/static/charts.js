@@ -121,6 +121,11 @@ function drawHeatStrip(size, chart, profile) {
   return finish(frame, profile, chart, lines);
 }
 
+// A page stored by an earlier release has no `is_fault`.
+function classOfMark(mark, name) {
+  return mark.is_fault === false ? `${name} harmless` : name;
+}
+
 function finish(frame, profile, chart, lines) {
   const upright = { y: MARGIN.top, height: frame.bottom - MARGIN.top };
   frame.area.prepend(...bandsOf(profile, frame, upright));
@@ -128,8 +133,8 @@ function finish(frame, profile, chart, lines) {
     const at = frame.x(mark.t_s);
     const width = Math.max(frame.x(mark.end_s ?? mark.t_s) - at, 1);
     frame.area.append(
-      svg("rect", { class: width > 2 ? "mark long" : "mark", x: at, width, ...upright }),
-      svg("path", { class: "flag", d: `M${at - 4},${MARGIN.top - 7}h9l-4.5,7Z` }));
+      svg("rect", { class: classOfMark(mark, width > 2 ? "mark long" : "mark"), x: at, width, ...upright }),
+      svg("path", { class: classOfMark(mark, "flag"), d: `M${at - 4},${MARGIN.top - 7}h9l-4.5,7Z` }));
   }
   const cursor = svg("rect", { class: "cursor", width: 0, ...upright });
   frame.area.append(cursor);

@@ -135,9 +135,9 @@ function tipOf(t, { frame, profile, chart, lines }) {
       html("td", { class: "muted" }, read && low !== high && `${low}\u2013${high}`));
   });
   const isNear = (mark) => frame.x(t) > frame.x(mark.t_s) - 6 && frame.x(t) < frame.x(mark.end_s ?? mark.t_s) + 6;
-  const marks = [...new Set(profile.report.marks.filter(isNear).map((mark) => mark.text))].slice(0, MAX_MARKS_IN_A_TIP);
+  const marks = [...new Map(profile.report.marks.filter(isNear).map((mark) => [mark.text, mark])).values()].slice(0, MAX_MARKS_IN_A_TIP);
   const within = (profile.report.bands ?? []).filter((band) => band.spans_s.some(([from, to]) => from <= t && t <= to));
   const title = [formatTime(t), ...within.map((band) => band.name)].join(" \u00b7 ");
   return html("div", { class: "tip", "aria-hidden": true },
-    html("b", {}, title), html("table", {}, rows), marks.map((text) => html("div", { class: "event" }, text)));
+    html("b", {}, title), html("table", {}, rows), marks.map((mark) => html("div", { class: classOfMark(mark, "event") }, mark.text)));
 }
