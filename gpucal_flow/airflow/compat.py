@@ -121,11 +121,17 @@ def has_xcom_backend() -> bool:
     return bool(backend) and not backend.endswith(".BaseXCom")
 
 
-def push_to_database(ti: Any, key: str, value: object) -> None:
-    """An XCom for the tab, which could not follow an XCom backend's reference."""
+def may_push_to_database() -> bool:
+    """Not past a backend with a `purge` of the user's: a retry calls that on every value, and fails if it raises."""
     if not HAS_TAB:
-        ti.xcom_push(key=key, value=value)
-        return
+        return False
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return XCom.purge.__module__.startswith("airflow.")
+
+
+def push_to_database(ti: Any, key: str, value: object) -> None:
+    """An XCom for the tab, which could not follow an XCom backend's reference. On Airflow 3."""
     from airflow.sdk.bases.xcom import BaseXCom
 
     BaseXCom.set(key, value, **_coordinates(ti))

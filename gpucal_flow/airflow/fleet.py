@@ -138,7 +138,10 @@ class GpuFleetRollUp(compat.BaseSensorOperator):
         fleet = screen_tasks(results, ti.run_id)
         report = build_fleet_report(fleet)
         ti.xcom_push(key=XCOM_KEY, value=encode_fleet(fleet))
-        compat.push_to_database(ti, FLEET_VIEW_KEY, fleet_payload(report))
+        if compat.may_push_to_database():
+            compat.push_to_database(ti, FLEET_VIEW_KEY, fleet_payload(report))
+        else:
+            ti.xcom_push(key=FLEET_VIEW_KEY, value=fleet_payload(report))
         for _, line in fleet_lines(report):
             self.log.info("gpucal: %s", line)
         passing = fleet.passing_sources

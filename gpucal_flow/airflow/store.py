@@ -52,7 +52,7 @@ class TryStore:
     def write_xcom(self, payload: Document) -> None:
         """The profile, then what the pages need of it. A page can read only what is in Airflow's database."""
         self._ti.xcom_push(key=XCOM_KEY, value=payload)
-        if self.state is None:
+        if self.state is None or not compat.may_push_to_database():
             return
         if compat.has_xcom_backend() and not document_of(compat.database_xcom(self._ti, XCOM_KEY)):
             compat.push_to_database(self._ti, VIEW_KEY, payload)
