@@ -20,7 +20,8 @@ from tests.support.airflows import Airflow
 from tests.support.driver import H100
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-HAS_STATE_STORE = tuple(map(int, metadata.version("apache-airflow").split(".")[:2])) >= (3, 3)
+VERSION = tuple(map(int, metadata.version("apache-airflow").split(".")[:2]))
+HAS_STATE_STORE = VERSION >= (3, 3)
 
 HEADER = """
 import json, os, time
@@ -46,7 +47,7 @@ def fails(message, ti):
     raise RuntimeError(message)
 
 def failed(context):
-    note("errors", [context["ti"].task_id, repr(context["exception"])])
+    note("errors", [context["ti"].task_id, repr(context.get("exception"))])
 
 with DAG("retries", default_args={"on_failure_callback": failed}):
     messages = {"oom": OOM, "network": "NCCL error: ncclRemoteError", "own": "the bucket did not answer"}
@@ -122,7 +123,10 @@ def test_what_would_repeat_runs_once_and_keeps_its_error(driver, tmp_path):
     tries |= {"network_never": 3, "own_never": 1} if HAS_STATE_STORE else {}
     assert {name: airflow.state(name) for name in tries} == {name: ("failed", n) for name, n in tries.items()}, output
     assert notes(airflow, "bodies").count("oom") == 1
-    assert dict(notes(airflow, "errors"))["oom"] == "RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB.')"
+    error = "RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB.')"
+    # On 3.1, `dags test` gives a callback no exception.
+    assert dict(notes(airflow, "errors"))["oom"] == ("None" if VERSION == (3, 1) else error)
+    assert "AirflowFailException" not in output
     assert "That would repeat, so it is not run again" in output
 
 
