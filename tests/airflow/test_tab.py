@@ -324,6 +324,10 @@ def test_what_released_versions_stored_opens_in_the_tab_and_the_list(airflow, op
     history = "/gpucal-history/tasks?dag=various"
     steps = [one["step"] for one in airflow.request(history)[1]["tasks"] if one["totals"]["busy_pct"]]
     assert steps.count("plain") == 1
+    odd = {**old, "host": {**old["host"], "name": os.fsdecode(b"caf\xe9")}}  # which UTF-8 cannot hold
+    airflow.request(f"{task}/xcomEntries/gpu_profile", {"value": json.dumps(odd)}, "PATCH")
+    (row,) = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]["rows"]
+    assert row["cells"]["Host"]["text"] == odd["host"]["name"]
     assert airflow.request(f"{task}/xcomEntries/gpu_profile", {"value": {**old, "version": 2}}, "PATCH")[0] == 200
     assert ["upgrade gpucal-flow" in why for why in airflow.request(history)[1]["unreadable"].values()] == [True]
     listed = airflow.request("/gpucal/dags/various/tries?run_id=r&task_id=plain")[1]
