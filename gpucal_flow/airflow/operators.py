@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import os
 import subprocess
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from gpucal_flow.util.arguments import as_flag
 from gpucal_flow.util.errors import GpucalError
 
 if TYPE_CHECKING:
+    from gpucal_flow.airflow.pod_options import PodOptions
     from gpucal_flow.airflow.session import TaskSession
     from gpucal_flow.model.criteria import Criteria
     from gpucal_flow.model.findings import Finding
@@ -29,6 +31,8 @@ THRESHOLDS = (
     "min_compute_capability",
 )
 _SKIP_EXIT_CODE = 99  # as in BashOperator
+
+log = logging.getLogger("airflow.task.gpucal")
 
 
 class GpuCheckOperator(compat.BaseOperator):
@@ -159,7 +163,7 @@ class GpuCheckOperator(compat.BaseOperator):
         if refusal or (self.python_callable is None and self.bash_command is None):
             session.finish(None)
             if refusal:
-                self._refuse(context, session.profile(), refusal)
+                refuse(self, context, session.profile(), refusal)
             return None
         with self._retrying(context, session), session.watching_task():
             if self.python_callable:
@@ -202,21 +206,12 @@ class GpuCheckOperator(compat.BaseOperator):
     def _validate_literals(self) -> None:
         """Templates and XComArgs have no value yet; they are checked when the task runs."""
         check_names({name: value if _is_literal(value) else None for name, value in self._options().items()})
-        if given := self._settings():
-            resolve_settings(**given)
+        check_run_options(self._settings())
         if self.python_callable is not None and self.bash_command is not None:
             raise GpucalError("give python_callable or bash_command, not both")
         for name in ("python_callable", "on_unhealthy"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise GpucalError(f"{name} must be a function, not {getattr(self, name)!r}")
-
-    def _refuse(self, context: Any, gate: "Profile", reason: str) -> None:
-        if self.on_unhealthy:
-            try:
-                self.on_unhealthy(context, gate)
-            except Exception:
-                self.log.exception("on_unhealthy raised; the task fails for its check all the same")
-        raise (compat.AirflowException if self.retry_on_failure else compat.AirflowFailException)(reason)
 
     def _run_shell(self) -> str:
         from gpucal_flow.airflow.output_tail import OutputTail
@@ -234,6 +229,27 @@ class GpuCheckOperator(compat.BaseOperator):
             cause = subprocess.CalledProcessError(result.exit_code, "bash", stderr=tail.text())
             raise compat.AirflowException(f"The command failed with exit code {result.exit_code}.") from cause
         return str(result.output)
+
+
+def check_run_options(given: Mapping[str, Any]) -> None:
+    """Refuse a wrong argument. A wrong GPUCAL_* variable is the machine's, and costs a warning as the task runs."""
+    if not given:
+        return
+    try:
+        resolve_settings()
+    except GpucalError:
+        return
+    resolve_settings(**given)
+
+
+def refuse(options: "GpuCheckOperator | PodOptions", context: Any, gate: "Profile", reason: str) -> None:
+    """Fail a task whose gate refused its work."""
+    if options.on_unhealthy:
+        try:
+            options.on_unhealthy(context, gate)
+        except Exception:
+            log.exception("on_unhealthy raised; the task fails for its check all the same")
+    raise (compat.AirflowException if options.retry_on_failure else compat.AirflowFailException)(reason) from None
 
 
 def _is_literal(value: object) -> bool:

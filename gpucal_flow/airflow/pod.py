@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpucal_flow.airflow import compat
-from gpucal_flow.airflow.pod_options import PodOptions, check_literals, parse_pod_options
-from gpucal_flow.monitor.settings import resolve_settings
-from gpucal_flow.util.errors import GpucalError, needs_extra
+from gpucal_flow.airflow.operators import refuse
+from gpucal_flow.airflow.pod_options import check_literals, parse_pod_options
+from gpucal_flow.util.errors import GpucalError, describe, needs_extra
 
 with needs_extra("kubernetes", package="kubernetes", purpose="A profiled pod"):
     import kubernetes  # noqa: F401 - it comes with the provider
@@ -18,7 +18,6 @@ from airflow.providers.cncf.kubernetes.triggers.pod import KubernetesPodTrigger
 
 if TYPE_CHECKING:
     from gpucal_flow.airflow.pod_watch import PodWatch
-    from gpucal_flow.result import Profile
 
 
 class GpuPodOperator(KubernetesPodOperator):
@@ -60,6 +59,14 @@ class GpuPodOperator(KubernetesPodOperator):
             self._gpu_watch.wrap(pod)
         return pod
 
+    def get_or_create_pod(self, pod_request_obj: Any, context: Any) -> Any:
+        if not (self._gpu_watch and self._gpu_watch.archive):
+            return super().get_or_create_pod(pod_request_obj, context)
+        from gpucal_flow.airflow.pod_spec import sending_archive
+
+        with sending_archive(self.client, self.base_container_name, self._gpu_watch.archive):
+            return super().get_or_create_pod(pod_request_obj, context)
+
     @cached_property
     def client(self) -> Any:
         from gpucal_flow.airflow.pod_logs import hide_updates
@@ -95,15 +102,12 @@ class GpuPodOperator(KubernetesPodOperator):
         super().on_kill()
 
     def _watched(self, context: Any, work: Callable[[], Any], event: dict[str, Any] | None = None) -> Any:
-        if self._gpu_watch or resolve_settings().disabled:  # `execute` resumes at once for a pod that has ended
+        # `execute` resumes at once for a pod that has ended, and is watched already.
+        if self._gpu_watch or not (watch := self._new_watch(context, event)):
             return work()
-        from gpucal_flow.airflow.pod_watch import PodWatch, say_unprofiled
+        from gpucal_flow.airflow.pod_watch import say_unprofiled
 
-        try:
-            options = parse_pod_options(self.gpu_profile or {})
-            watch = self._gpu_watch = PodWatch(self, context, options, event)
-        except GpucalError as error:
-            raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
+        self._gpu_watch = watch
         try:
             result = work()
         except compat.TaskDeferred:
@@ -112,7 +116,7 @@ class GpuPodOperator(KubernetesPodOperator):
             if not (watch.lacks_shell and isinstance(error, Exception)):
                 profile = watch.finish(error)
                 if profile and (reason := watch.refusal(profile)):
-                    self._refuse(context, options, profile, reason)
+                    refuse(watch.options, context, profile, reason)
                 raise
         else:
             watch.finish(None)
@@ -126,10 +130,15 @@ class GpuPodOperator(KubernetesPodOperator):
         self._has_shell = False
         return self.execute(context)
 
-    def _refuse(self, context: Any, options: PodOptions, gate: "Profile", reason: str) -> None:
-        if options.on_unhealthy:
-            try:
-                options.on_unhealthy(context, gate)
-            except Exception:
-                self.log.exception("on_unhealthy raised; the task fails for its check all the same")
-        raise (compat.AirflowException if options.retry_on_failure else compat.AirflowFailException)(reason) from None
+    def _new_watch(self, context: Any, event: dict[str, Any] | None) -> "PodWatch | None":
+        """Only a wrong option fails the task, and only before there is a pod, which would be left behind."""
+        from gpucal_flow.airflow.pod_watch import PodWatch, say_unprofiled
+
+        try:
+            watch = PodWatch(self, context, parse_pod_options(self.gpu_profile or {}), event)
+        except Exception as error:  # noqa: BLE001
+            if isinstance(error, GpucalError) and event is None:
+                raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
+            say_unprofiled(describe(error))
+            return None
+        return None if watch.is_disabled else watch

@@ -6,7 +6,7 @@ from typing import Any
 from gpucal_flow.airflow.pod_spec import VOLUME, container_of
 from gpucal_flow.health.check.run import refusal
 from gpucal_flow.model.failure import RootError
-from gpucal_flow.result import Profile, recording_of, with_failure_cause
+from gpucal_flow.result import Profile, recording_of, with_failure_cause, with_totals
 from gpucal_flow.util.errors import one_line
 from gpucal_flow.wrapper.launch import SHELL
 
@@ -62,12 +62,22 @@ def is_final(profile: Profile | None) -> bool:
 def concluded(last: Profile, ending: RootError | None, has_succeeded: bool) -> Profile:
     """The pod's last update, with what only Kubernetes and Airflow know of how it ended."""
     recording = recording_of(last)
+    if has_succeeded:  # though its last lines may be lost, and a skip has an exit code
+        finished = replace(recording, state="finished", error=None, root_error=None)
+        return last if recording.state == "finished" else with_failure_cause(finished, last.findings)
     if not is_final(last):
-        if has_succeeded:  # and only its last lines were lost
-            return Profile(replace(recording, state="finished"), last.findings)
         recording = replace(recording, state="interrupted")
     elif ending is None or recording.state != "failed":
         return last
     if ending:
         recording = replace(recording, error=ending.text, root_error=ending)
     return with_failure_cause(recording, last.findings)
+
+
+def on_node(profile: Profile, node: str | None) -> Profile:
+    """With the host that Kubernetes names. `on_unhealthy` may drain it, so a line of the log must not choose it."""
+    recording = recording_of(profile)
+    if node in (None, recording.host.name):
+        return profile
+    placed = replace(recording, host=replace(recording.host, name=node))
+    return with_totals(Profile(placed, profile.findings), profile.totals)

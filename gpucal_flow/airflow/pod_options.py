@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpucal_flow.airflow.operators import THRESHOLDS
+from gpucal_flow.airflow.operators import THRESHOLDS, check_run_options
 from gpucal_flow.health.check.criteria import check_names
-from gpucal_flow.monitor.settings import RUN_OPTIONS, resolve_settings
+from gpucal_flow.monitor.settings import RUN_OPTIONS
 from gpucal_flow.util.arguments import as_flag, as_function, require_known
 from gpucal_flow.util.errors import GpucalError
 
@@ -37,7 +37,7 @@ def parse_pod_options(given: object) -> PodOptions:
     gate = {**others, **{name: options.pop(name) for name in THRESHOLDS if name in options}}
     run = {name: options.pop(name) for name in RUN_OPTIONS if name in options}
     check_names(gate)
-    resolve_settings(**run)
+    check_run_options(run)
     options |= {name: as_flag(name, options[name]) for name in _FLAGS if name in options}
     if "on_unhealthy" in options:
         options["on_unhealthy"] = as_function("on_unhealthy", options["on_unhealthy"])

@@ -14,11 +14,11 @@ from asgiref.sync import sync_to_async
 from gpucal_flow.airflow import compat
 from gpucal_flow.airflow.pod_endings import ending_of
 from gpucal_flow.airflow.pod_logs import OVERLAP_S
-from gpucal_flow.airflow.stored import XCOM_KEY
+from gpucal_flow.airflow.stored import XCOM_KEY, payload_of
 from gpucal_flow.model.failure import RootError
 from gpucal_flow.model.plain import from_plain, to_plain
 from gpucal_flow.model.recording import Context
-from gpucal_flow.result import Profile, xcom_of
+from gpucal_flow.result import Profile
 from gpucal_flow.sinks.dispatcher import MIN_REFRESH_S, refresh_wait_s
 from gpucal_flow.util.errors import describe
 from gpucal_flow.wrapper.updates import UpdateReader, unmarked
@@ -103,4 +103,4 @@ class GpuPodTrigger(KubernetesPodTrigger):
         for line in lines:
             self._reader.feed(line.encode())
         before, self._stored = self._stored, self._reader.latest()
-        return xcom_of(self._stored) if self._stored and self._stored is not before else None
+        return payload_of(self._stored) if self._stored and self._stored is not before else None

@@ -46,7 +46,7 @@ class PodWatch:
 
     def __init__(self, operator: Any, context: Any, options: PodOptions, event: dict[str, Any] | None) -> None:
         """`event` is the trigger's, if the task resumes."""
-        self._operator, self._context, self._options = operator, context, options
+        self._operator, self._context, self.options = operator, context, options
         self._container = operator.base_container_name
         self._criteria = resolve_criteria(options.gate) if options.gate else None
         self.task = task_context(context, self._criteria.min_gpus if self._criteria else None)
@@ -61,7 +61,11 @@ class PodWatch:
         self._has_resumed = event is not None
         self._airflows_ending = pod_endings.TIMED_OUT if event and event["status"] == "timeout" else None
         """What Airflow did to the pod, which then looks merely deleted."""
+        self._node: str | None = None
+        self.is_disabled = self._settings.disabled
         self.lacks_shell = False
+        self.archive: dict[str, str] = {}
+        """For the pod, if it was wrapped."""
 
     def wrap(self, pod: Any) -> None:
         try:
@@ -69,10 +73,10 @@ class PodWatch:
                 self._placed(pod, pod_spec.container_of(pod, self._container)),
                 self._options_for_the_pod(),
                 self._criteria,
-                sends_full_profile=bool(self._options.artifact_path or compat.option("artifact_path")),
+                sends_full_profile=bool(self.options.artifact_path or compat.option("artifact_path")),
                 is_python_inside=hasattr(self._operator, "python_callable"),
             )
-            pod_spec.wrap(pod, self._container, config)
+            self.archive = pod_spec.wrap(pod, self._container, config)
         except Exception as error:  # noqa: BLE001
             say_unprofiled(str(error) if isinstance(error, GpucalError) else describe(error))
 
@@ -103,9 +107,12 @@ class PodWatch:
             deleted = pod_endings.POD_DELETED if isinstance(error, PodNotFoundException) else None
             ending = timed_out or self._airflows_ending or self._ending or deleted
             if last := self._reader.latest() or self._left_by_trigger():
-                profile = pod_endings.concluded(last, ending, has_succeeded=error is None)
+                is_skip = isinstance(error, compat.AirflowSkipException) and not ending
+                # After `on_kill` the operator may return as if all were well.
+                has_succeeded = is_skip or (error is None and not self._airflows_ending)
+                profile = pod_endings.on_node(pod_endings.concluded(last, ending, has_succeeded), self._node)
                 self._dispatcher.finish(profile)
-                if error and self._options.retry_by_cause:
+                if error and not is_skip and self.options.retry_by_cause:
                     retries.judge_retry(self._context, lambda: profile)
             elif self._reader.problem:
                 _warn(f"the pod's updates could not be read ({self._reader.problem})")
@@ -122,9 +129,9 @@ class PodWatch:
     def _placed(self, pod: Any, container: Any) -> Context:
         """The task with its container's request, once `retry_by_cause` and `autosize` have changed the pod."""
         task = replace(self.task, **{name: value for name, value in requested_in(container).items() if value})
-        if self._options.retry_by_cause:
+        if self.options.retry_by_cause:
             retries.keep_off_faulty_nodes(pod, container, lambda: retries.earlier_tries(self._context))
-        if self._options.autosize:
+        if self.options.autosize:
             from gpucal_flow.airflow.autosize import size_operators_pod  # other pods do not pay for the import
 
             return size_operators_pod(container, task, self._context)
@@ -132,7 +139,7 @@ class PodWatch:
 
     def _options_for_the_pod(self) -> dict[str, str]:
         """Those that the task or the [gpucal] config gives, as text. The pod's own variables decide the others."""
-        names = (name for name in RUN_OPTIONS if name in self._options.run or compat.option(name))
+        names = (name for name in RUN_OPTIONS if name in self.options.run or compat.option(name))
         values = vars(self._settings) | {"interval": self._settings.interval_s}
         chosen = {name: values[name] for name in names if name not in _FOR_THE_WORKER and values[name] is not None}
         return {name: ",".join(value) if isinstance(value, tuple) else str(value) for name, value in chosen.items()}
@@ -158,6 +165,7 @@ class PodWatch:
                 self._ending = self._ending or pod_endings.POD_DELETED
             return None
         self._ending = pod_endings.ending_of(found, self._container) or self._ending
+        self._node = found.spec.node_name
         self.lacks_shell = pod_endings.lacks_shell(found, self._container)
         return found
 

@@ -11,10 +11,11 @@ from urllib.parse import quote
 from gpucal_flow.airflow import compat
 from gpucal_flow.airflow.gauges import send_gauges
 from gpucal_flow.airflow.store import TryStore
+from gpucal_flow.airflow.stored import payload_of
 from gpucal_flow.airflow.task_context import task_path
 from gpucal_flow.model.codec import Document
 from gpucal_flow.report.text import log_text
-from gpucal_flow.result import Profile, recording_of, report_of, with_totals, xcom_of
+from gpucal_flow.result import Profile, recording_of, report_of, with_totals
 from gpucal_flow.sinks.sink import FunctionSink, Sink
 from gpucal_flow.storage.files import write_atomically
 
@@ -82,7 +83,7 @@ class _ObjectStore:
 
     def xcom(self, profile: Profile) -> Document:
         """The profile as an XCom value, which names the full one's address only if it got there."""
-        return xcom_of(self._stored or profile)
+        return payload_of(self._stored or profile)
 
 
 def _write_atomically(path: Any, data: bytes) -> None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from gpucal_flow.model import codec
 from gpucal_flow.model.codec import Document
 from gpucal_flow.model.findings import overall_status
-from gpucal_flow.result import Profile, restored, with_failure_cause, with_totals
+from gpucal_flow.result import Profile, restored, with_failure_cause, with_totals, xcom_of
+from gpucal_flow.util.errors import GpucalError
 
 # The tab's script names these too.
 XCOM_KEY = "gpu_profile"
@@ -19,6 +20,8 @@ STATE_KEY = "gpu_profile.try_{}"
 FAILED_STATES = ("failed", "up_for_retry", "restarting")
 ENDED_STATES = ("success", "skipped", "removed", "upstream_failed", *FAILED_STATES)
 
+MAX_PAYLOAD_BYTES = 256 * 1024
+"""Four times what one is made to fit. Only text that a pod wrote can be longer."""
 _MAX_FINDINGS = 8
 _MAX_ROWS = 3
 _RUN_KEYS = (
@@ -30,6 +33,14 @@ _HOST_KEYS = ("name", "cpu_limit_cores", "memory_limit_mib", "shm_total_mib", "m
 _LINE_KEYS = ("file", "line", "function", "idle_gpu_s")
 _REPORT_KEYS = ("title", "facts", "simulated", "status", "headline", "tiles", "error")
 _REPORT_LISTS = ("gpu_labels", "lead_charts", "charts", "marks", "tables", "folded")
+
+
+def payload_of(profile: Profile) -> Document:
+    """A profile as Airflow's database gets it."""
+    payload = xcom_of(profile)
+    if len(json.dumps(payload)) > MAX_PAYLOAD_BYTES:
+        raise GpucalError(f"it does not fit in {MAX_PAYLOAD_BYTES // 1024} KiB")
+    return payload
 
 
 def summary_of(payload: Document) -> Document:

@@ -17,11 +17,14 @@ from gpucal_flow.wrapper.container import CONFIG_FILE, WrapperConfig
 SHELL = "/bin/sh"
 # Linux starts no program with an argument or a variable of 128 KiB.
 MAX_VARIABLE_CHARS = 120_000
-# No watched command imports these.
+# No watched command imports these, but for _KEPT. Exporting is the orchestrator's job.
 _LEFT_BEHIND = (
-    *("airflow", "cli", "metaflow", "bench", "fleet", "lint", "runs", "diagnosis/compare"),
-    *("sizing/estimate", "sizing/pick", "storage/logs", "_shipped"),
+    *("airflow", "cli", "metaflow", "bench", "fleet", "lint", "multinode", "runs", "storage", "diagnosis/compare"),
+    *("sizing/estimate", "sizing/memory", "sizing/pick", "sizing/prices/price_file.py"),
+    *("sizing/advice/many_runs.py", "sizing/advice/needs.py", "sizing/advice/ranking.py"),
+    *("sinks/export", "sinks/files.py", "loading.py", "_shipped"),
 )
+_KEPT = ("sizing/memory/__init__.py", "sizing/memory/headroom.py", "storage/__init__.py", "storage/plain_pickle.py")
 # With -c, Python looks in the working directory first, where a user's json.py would stand in for the real one.
 _PYTHON_LINE = f"import os, sys; sys.path[:] = filter(None, sys.path); exec(os.environ['{boot.PREFIX}SCRIPT'])"
 _SHELL_SCRIPT = """\
@@ -41,6 +44,8 @@ class ContainerLaunch(NamedTuple):
     command: list[str]
     """The words to put before the user's own."""
     variables: dict[str, str]
+    archive: dict[str, str]
+    """More variables, which hold the package."""
 
 
 def launch_for(program: str, config: WrapperConfig, folder: str) -> ContainerLaunch:
@@ -48,15 +53,15 @@ def launch_for(program: str, config: WrapperConfig, folder: str) -> ContainerLau
 
     A command that is a Python starts us itself, and needs no shell in the image.
     """
-    archive = base64.b64encode(zlib.compress(json.dumps(_files(config)).encode(), 9)).decode()
-    parts = (archive[start : start + MAX_VARIABLE_CHARS] for start in range(0, len(archive), MAX_VARIABLE_CHARS))
-    values = {"SCRIPT": Path(boot.__file__).read_text(), "FOLDER": folder}
-    values |= {f"{number:02}": part for number, part in enumerate(parts)}
-    variables = {boot.PREFIX + name: value for name, value in values.items()}
+    text = base64.b64encode(zlib.compress(json.dumps(_files(config)).encode(), 9)).decode()
+    parts = (text[start : start + MAX_VARIABLE_CHARS] for start in range(0, len(text), MAX_VARIABLE_CHARS))
+    archive = {f"{boot.PREFIX}{number:02}": part for number, part in enumerate(parts)}
+    variables = {f"{boot.PREFIX}SCRIPT": Path(boot.__file__).read_text(), f"{boot.PREFIX}FOLDER": folder}
     if re.fullmatch(r"python[\d.]*", PurePosixPath(program).name):
-        return ContainerLaunch([program, "-c", _PYTHON_LINE], variables)
-    script = _SHELL_SCRIPT.format(prefix=boot.PREFIX, line=_PYTHON_LINE, probe=boot.PROBE, names=" ".join(variables))
-    return ContainerLaunch([SHELL, "-c", script, "gpucal"], variables)
+        return ContainerLaunch([program, "-c", _PYTHON_LINE], variables, archive)
+    names = " ".join(variables | archive)
+    script = _SHELL_SCRIPT.format(prefix=boot.PREFIX, line=_PYTHON_LINE, probe=boot.PROBE, names=names)
+    return ContainerLaunch([SHELL, "-c", script, "gpucal"], variables, archive)
 
 
 def is_ours(variable: str) -> bool:
@@ -72,4 +77,5 @@ def _files(config: WrapperConfig) -> dict[str, str]:
 
 
 def _needed(paths: Iterable[Path]) -> list[Path]:
-    return sorted(path for path in paths if not any(path.is_relative_to(PACKAGE / name) for name in _LEFT_BEHIND))
+    needed = (path for path in paths if not any(path.is_relative_to(PACKAGE / name) for name in _LEFT_BEHIND))
+    return sorted([*needed, *(PACKAGE / name for name in _KEPT)])

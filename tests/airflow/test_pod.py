@@ -10,11 +10,12 @@ import pytest
 from kubernetes.client import ApiClient, V1Pod
 from urllib3 import HTTPResponse
 
-from gpucal_flow.airflow.pod_endings import concluded, ending_of, lacks_shell
+from gpucal_flow.airflow.pod_endings import concluded, ending_of, lacks_shell, on_node
 from gpucal_flow.airflow.pod_logs import hide_updates
-from gpucal_flow.airflow.pod_spec import FOLDER, hide_wrapper, wrap
+from gpucal_flow.airflow.pod_spec import FOLDER, hide_wrapper, sending_archive, wrap
+from gpucal_flow.airflow.stored import payload_of
 from gpucal_flow.model.recording import Context
-from gpucal_flow.result import judge
+from gpucal_flow.result import judge, recording_of
 from gpucal_flow.util.errors import GpucalError
 from gpucal_flow.wrapper.container import WrapperConfig
 from gpucal_flow.wrapper.launch import launch_for
@@ -41,14 +42,18 @@ def test_the_kubelet_expands_the_users_words_as_before_and_ours_not_at_all():
     env = [{"name": "A", "value": "1"}, {"name": "B", "value": "$(A)$$(A)"}]
     pod = pod_with(command=["train", "$(A)"], args=["$$(A)", "$(B)", "$(C)", "$$"], env=env)
     sidecar, before = containers_of(pod)
-    wrap(pod, "base", CONFIG)
+    client = SimpleNamespace(create_namespaced_pod=lambda body: V1Pod.from_dict(body))
+    with sending_archive(client, "base", wrap(pod, "base", CONFIG)):
+        assert len(str(pod)) < 20_000  # as the operator would log it
+        pod = client.create_namespaced_pod(body=ApiClient().sanitize_for_serialization(pod))
     launch, (words, variables) = launch_for("train", CONFIG, FOLDER), process_of(containers_of(pod)[1])
     assert words == [*launch.command, "train", "1", "$(A)", "1$(A)", "$(C)", "$"]
-    assert variables == process_of(before)[1] | launch.variables
+    assert variables == process_of(before)[1] | launch.variables | launch.archive | {"GPUCAL_HOST": ""}
     assert max(map(len, variables.values())) < 2**17 - 100
     assert containers_of(pod)[0] == sidecar
     hide_wrapper(pod)
-    assert containers_of(pod)[1]["env"] == env
+    node = {"name": "GPUCAL_HOST", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    assert containers_of(pod)[1]["env"] == [*env, node]
 
 
 def test_a_container_with_no_command_is_left_as_it_is():
@@ -100,6 +105,22 @@ def test_work_that_finished_stays_finished_whatever_became_of_its_pod_or_its_las
     assert concluded(judge(replace(run, state="running")), None, has_succeeded=True).to_dict()["state"] == "finished"
 
 
+def test_an_exit_code_that_skips_the_task_is_no_failure():
+    skipped = concluded(judge(recording(seconds=10, state="failed", error="exit code 99")), None, has_succeeded=True)
+    assert (skipped.to_dict()["state"], skipped.to_dict()["error"]) == ("finished", None)
+    assert "failure-cause" not in [finding.id for finding in skipped.findings]
+
+
+def test_a_pod_can_neither_name_another_node_nor_fill_airflows_database():
+    run = recording(seconds=10)
+    theirs = judge(replace(run, host=replace(run.host, name="x" * 300_000)))
+    with pytest.raises(GpucalError, match="does not fit in 256 KiB"):
+        payload_of(theirs)
+    placed = on_node(theirs, "node-1")
+    assert (payload_of(placed)["host"]["name"], placed.totals) == ("node-1", theirs.totals)
+    assert recording_of(placed).devices == run.devices
+
+
 def test_the_operator_reads_a_log_without_the_updates_in_either_of_its_ways():
     log = b"one\ntw" + b"".join(marked_lines({"any": "thing"})) + b"o"
     client = SimpleNamespace(read_namespaced_pod_log=lambda **_: HTTPResponse(io.BytesIO(log), preload_content=False))
@@ -109,7 +130,7 @@ def test_the_operator_reads_a_log_without_the_updates_in_either_of_its_ways():
 
 
 def test_options_are_checked_as_the_dag_is_parsed_and_the_operator_mixes_in(tmp_path):
-    code = """import json, sys
+    code = """import json, os, sys
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.sdk import DAG, task
 from gpucal_flow.airflow import GpuPodOperator
@@ -129,11 +150,14 @@ with DAG("d"):
     GpuPodOperator.partial(task_id="mapped").expand(gpu_profile=[{"min_gpus": 1}])
 mixed.render_template_fields({})
 given = [True, {"min_gpu": "{{ 1 }}"}, {"min_gpus": -1}, {"stop_on": "never"}, {"on_unhealthy": 3}, {}]
-print(json.dumps([mixed.dataset, mixed.gpu_profile, "gpucal_flow.session" in sys.modules, *map(refusal, given)]))"""
+refusals = [*map(refusal, given)]
+os.environ["GPUCAL_INTERVAL"] = "a typo"
+refusals.append(refusal({"stop_on": "hang"}))
+print(json.dumps([mixed.dataset, mixed.gpu_profile, "gpucal_flow.session" in sys.modules, *refusals]))"""
     output = Airflow(tmp_path, "").command(sys.executable, "-c", code).stdout
     assert output.splitlines()[-1].startswith("["), output
-    dataset, options, is_monitor_imported, *refusals, accepted = json.loads(output.splitlines()[-1])
+    dataset, options, is_monitor_imported, *refusals, empty, beside_a_typo = json.loads(output.splitlines()[-1])
     assert (dataset, options) == ("1", {"min_gpus": "2", "stop_on": ["hang"]})
-    assert (is_monitor_imported, accepted) == (False, None)
+    assert (is_monitor_imported, empty, beside_a_typo) == (False, None, None)
     words = ("must be a dict", "did you mean min_gpus?", "min_gpus must be", "unknown stop_on", "on_unhealthy must be")
     assert [word in refusal for word, refusal in zip(words, refusals, strict=True)] == [True] * 5

@@ -6,6 +6,7 @@ container PID 1 of a namespace, as user 1000, on a read-only root that has no gp
 
 import asyncio
 import contextlib
+import copy
 import json
 import os
 import shutil
@@ -163,7 +164,7 @@ class Kubelet:
                 pod = json.loads(line)["object"]
                 name = pod["metadata"]["name"]
                 if name not in self.specs:
-                    self.specs[name] = pod
+                    self.specs[name] = copy.deepcopy(pod)
                     self._tasks[name] = in_background(self._run(pod))
                 if "deletionTimestamp" in pod["metadata"] and (name, "delete") not in self._tasks:
                     grace_s = pod["metadata"]["deletionGracePeriodSeconds"]

@@ -1,15 +1,17 @@
 """Profiled pods: real Airflow, kube-apiserver, S3 behind XCom, and Chromium. Only the node is a stand-in."""
 
+import http.server
 import json
 import os
 import re
 import signal
+import threading
 
 import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.airflow.pod_spec import FOLDER
-from tests.real.kubelet import Kubelet
+from tests.real.kubelet import NODE, Kubelet
 from tests.support.airflows import Airflow
 from tests.support.driver import H100, Script, uuid_of
 from tests.support.waiting import wait_for
@@ -51,6 +53,9 @@ pod("drained", get_logs=False)
 pod("evicted", deferrable=True)
 pod("reattached", retries=1, retry_delay=timedelta(0))
 pod("late", execution_timeout=timedelta(seconds=25))
+pod("terminated", gpu_profile={{"export": "otlp"}})
+pod("invalid", env_vars={{"A": "1"}}, image_pull_policy="Sometimes")
+pod("mistyped", arguments=["."], pre_execute=lambda context: os.environ.update(GPUCAL_INTERVAL="a typo"))
 IDLE = {{"SCRIPTED_NVML": str(HOME / "gpus/idle")}}
 STOP = {{"stop_on": ["idle"], "idle_after_s": 3}}
 pod("stopped", gpu_profile=STOP, env_vars=IDLE, container_resources=LIMITS)
@@ -79,7 +84,24 @@ with DAG("decorated"):
 
 
 @pytest.fixture(scope="module")
-def airflow(cluster, seaweedfs, library, tmp_path_factory):
+def collector():
+    """An OTLP receiver, which keeps each request's path and body."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.received.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.received = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def airflow(cluster, seaweedfs, collector, library, tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
     (home / "gpus").mkdir()
     script = Script(home / "gpus/busy", library).gpus(2, H100, utilization="square 35 97 9 0.7")
@@ -91,6 +113,9 @@ def airflow(cluster, seaweedfs, library, tmp_path_factory):
         DAGS,
         KUBECONFIG=cluster.kubeconfigs["launcher"],
         AIRFLOW_CONN_KUBERNETES_DEFAULT=json.dumps({"conn_type": "kubernetes", "extra": {"in_cluster": False}}),
+        OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{collector.server_port}",
+        # Airflow may notice this late that a part has ended, and fails the task if its next part runs by then.
+        AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="1",
         AIRFLOW_CONN_STORE=json.dumps(connection),
         AIRFLOW__CORE__XCOM_BACKEND="airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
         AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_PATH=f"s3://store@{seaweedfs.bucket}/xcom",
@@ -173,7 +198,7 @@ def test_a_pods_task_shows_a_live_tab_and_keeps_its_profile_after_a_kill(airflow
     assert [device["uuid"] for device in profile["devices"]] == [uuid_of(0), uuid_of(1)]
     asked = {"task": "oom_killed/r/oom_killed", "requested_gpus": 2, "requested_memory_mib": 8192, "image": "python"}
     assert asked.items() <= profile["context"].items()
-    assert (airflow.home / "finding").exists()
+    assert (profile["host"]["name"], (airflow.home / "finding").exists()) == (NODE, True)
 
 
 def test_a_deferred_pod_is_live_while_no_worker_runs_and_is_stored_whole_at_its_end(airflow, open_tab):
@@ -221,6 +246,28 @@ def test_a_try_that_reattaches_after_its_worker_died_gets_the_whole_run(airflow)
     profile = stored(airflow, "reattached")
     assert (profile["state"], profile["context"]["attempt"]) == ("finished", 2)
     assert airflow.node.pods_of("reattached") == [pod]
+
+
+def test_a_pod_is_exported_live_and_a_task_that_is_terminated_ends_its_pod_and_keeps_its_profile(airflow, collector):
+    live(airflow, "terminated")
+    wait_for(lambda: any(uuid_of(1).encode() in body for _, body in collector.received), 120, 1)
+    instance = airflow.request("/api/v2/dags/terminated/dagRuns/r/taskInstances/terminated")[1]
+    os.kill(instance["pid"], signal.SIGTERM)
+    ends(airflow, "terminated", "success")  # as KubernetesPodOperator does, whose `on_kill` turns its verdict off
+    profile = stored(airflow, "terminated")
+    assert (profile["status"], profile["error"]) == ("fail", "AirflowTaskTerminated")
+    assert any(path == "/v1/logs" and b"failure-cause" in body for path, body in collector.received)
+
+
+def test_a_pod_that_the_api_refuses_is_logged_without_the_archive(airflow):
+    airflow.trigger("invalid")
+    assert "Exception when attempting to create" in ends(airflow, "invalid", "failed")
+
+
+def test_a_typo_in_the_workers_variables_costs_a_warning(airflow):
+    airflow.trigger("mistyped")
+    assert "GPUCAL_INTERVAL must be" in ends(airflow, "mistyped", "success")
+    assert stored(airflow, "mistyped")["state"] == "finished"
 
 
 def test_a_timeout_and_a_stop_that_was_asked_for_each_keep_their_cause(airflow):
@@ -271,7 +318,7 @@ def test_the_arguments_are_expanded_once_whether_or_not_the_pod_can_be_profiled(
 def test_a_python_needs_no_shell_and_the_pod_is_fit_for_a_restricted_namespace(airflow, cluster):
     airflow.trigger("distroless")
     ends(airflow, "distroless", "skipped")
-    assert stored(airflow, "distroless")["error"] == "exit code 99"
+    assert (stored(airflow, "distroless")["state"], stored(airflow, "distroless")["error"]) == ("finished", None)
 
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.core.create_namespace({"metadata": {"name": "restricted", "labels": labels}})

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -12,10 +13,10 @@ import pytest
 
 from gpucal_flow.health.check.criteria import resolve_criteria
 from gpucal_flow.model.recording import Context
+from gpucal_flow.processes.launcher import PACKAGE
 from gpucal_flow.result import recording_of
-from gpucal_flow.wrapper import boot
+from gpucal_flow.wrapper import boot, launch
 from gpucal_flow.wrapper.container import WrapperConfig
-from gpucal_flow.wrapper.launch import launch_for
 from gpucal_flow.wrapper.updates import UpdateReader, unmarked
 from tests.support.driver import FIRST_READING, uuid_of
 
@@ -31,11 +32,12 @@ def container(driver, tmp_path):
     (tmp_path / "base64.py").write_text("raise SystemExit('the user has a module of that name')")
 
     def start(*command, variables=(), **config):
-        launch = launch_for(command[0], WrapperConfig(TASK, **config), str(tmp_path / "volume"))
-        assert sum(map(len, launch.variables.values())) < 2**20 * 3 // 4  # half of what etcd takes for an object
-        environment = {"PATH": str(tmp_path / "image/bin"), **driver.environment, **dict(variables), **launch.variables}
+        how = launch.launch_for(command[0], WrapperConfig(TASK, **config), str(tmp_path / "volume"))
+        ours = how.variables | how.archive
+        assert sum(map(len, ours.values())) < 2**20 * 3 // 4  # half of what etcd takes for an object
+        environment = {"PATH": str(tmp_path / "image/bin"), **driver.environment, **dict(variables), **ours}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*launch.command, *command], env=environment, cwd=tmp_path, **pipes)
+        return subprocess.Popen([*how.command, *command], env=environment, cwd=tmp_path, **pipes)
 
     return start
 
@@ -117,6 +119,18 @@ def test_where_it_cannot_be_profiled_the_work_runs_as_the_same_process_and_one_l
     assert "GPUCAL_BOOT" not in output
     assert line.startswith(UNPROFILED)
     assert reason in line
+
+
+def test_what_is_left_behind_exists_and_nothing_that_travels_imports_it():
+    assert [name for name in launch._LEFT_BEHIND if not (PACKAGE / name).exists()] == ["_shipped"]  # Metaflow's
+    everything = set(PACKAGE.rglob("*.py"))
+    shipped, missed = set(launch._needed(everything)), set()
+    for path in shipped - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
+        for module, names in re.findall(r"from gpucal_flow\.(\S+) import (\([^)]*|.*)", path.read_text()):
+            place, members = PACKAGE / module.replace(".", "/"), ("__init__", *re.findall(r"\w+", names))
+            if {place.with_suffix(".py"), *(place / f"{name}.py" for name in members)} & everything - shipped:
+                missed.add((path.name, module))
+    assert missed == {("optional.py", "sinks.export")}  # only with `export`, which the wrapper turns off
 
 
 def test_the_first_code_in_a_container_has_no_syntax_that_an_old_python_lacks():
