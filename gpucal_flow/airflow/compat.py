@@ -127,7 +127,7 @@ def may_push_to_database() -> bool:
         return False
     from airflow.sdk.execution_time.xcom import XCom
 
-    return XCom.purge.__module__.startswith("airflow.")
+    return str(XCom.purge.__module__).startswith("airflow.")
 
 
 def push_to_database(ti: Any, key: str, value: object) -> None:
