@@ -41,7 +41,7 @@ class _Counters(NamedTuple):
     resident_bytes: float = 0.0
 
 
-class Signs(NamedTuple):
+class ProgressSigns(NamedTuple):
     """When each was last seen."""
 
     stack_s: float = -math.inf
@@ -127,7 +127,7 @@ class ProcessActivity:
         self._task, self._includes_root, self._reads_stacks = task, includes_root, reads_stacks
         self.processes: dict[int, SeenProcess] = {}
         self.looks = 0
-        self.signs = Signs()
+        self.signs = ProgressSigns()
         self._span_began_s = 0.0
 
     @property
@@ -217,7 +217,7 @@ class ProcessActivity:
             self.measure_from_now()
 
     def _saw(self, **times_s: float) -> None:
-        self.signs = Signs(*map(max, self.signs, Signs(**times_s)))
+        self.signs = ProgressSigns(*map(max, self.signs, ProgressSigns(**times_s)))
 
     def measure_from_now(self, usage: dict[int, _Counters] | None = None) -> None:
         for pid, counters in (usage or self._usage()).items():

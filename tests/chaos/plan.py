@@ -87,8 +87,12 @@ class Plan:
 
     @property
     def has_hangs(self):
-        """Its GPUs idle and each of its pauses counts as a hang, so that its stacks are read amid the faults."""
-        return self.seed % 5 == 3
+        """Its GPUs idle and each of its pauses counts as a hang, so that its stacks are read amid the faults.
+
+        The watchdog then has a file of /proc open much of the time, which work that closes every descriptor would
+        notice: see "What the work can still notice" in docs/faults.md.
+        """
+        return self.seed % 5 == 3 and Step("act", ("close-every-descriptor",)) not in self.before + self.during
 
     @property
     def is_live(self):

@@ -214,23 +214,24 @@ def test_an_idle_command_that_is_not_python_is_stopped():
 
 def test_a_block_that_hangs_is_alerted_at_once_and_passes_when_it_moves_again():
     (line,) = script("""
-        import faulthandler, json, threading, gpucal_flow as gc
-        alerted, timer = threading.Event(), open("timer", "w")
+        import faulthandler, json, os, threading, gpucal_flow as gc
+        alerted = threading.Event()
         def alert(finding, profile):
             if finding.id == "hang":
                 json.dump(profile.to_dict(), open("live.json", "w"))
                 alerted.set()
                 threading.Event().wait()
-        faulthandler.dump_traceback_later(0.2, repeat=True, file=timer)
+        faulthandler.dump_traceback_later(9999)  # its thread ends if anyone cancels it or sets another
+        (timer,) = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
         with gc.profile(interval=0.1, hang_after_s=0.5, on_finding=alert) as watch:
             alerted.wait()  # here
+        assert timer in os.listdir("/proc/self/task")
         json.dump(watch.result.to_dict(), open("profile.json", "w"))
     """)
     with started(sys.executable, "work.py") as work:
         assert work.wait() == 0
     assert lines_of(stored("live.json")) == [([], line)]
     assert (found(stored()), stored()["stacks"], stored()["state"]) == (None, [], "finished")
-    assert Path("timer").read_text().count("Timeout") >= 2
 
 
 @pytest.mark.parametrize("stacks", [True, False])

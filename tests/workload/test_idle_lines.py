@@ -13,7 +13,7 @@ import pytest
 
 import gpucal_flow as gc
 from benchmarks import idle_lines as planted
-from gpucal_flow.workload import boot, process, stack_sampler
+from gpucal_flow.workload import boot, idle_watch, process, stack_sampler
 from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH, STACK_FOLDERS
 from gpucal_flow.workload.child_samples import unpack
 from tests.support.airflows import Airflow
@@ -79,6 +79,7 @@ def test_a_metaflow_steps_line_is_in_its_log_and_its_profile(idle_gpus, tmp_path
 def test_sampling_follows_the_gpus_and_the_lines_show_while_the_work_runs(idle_gpus, monkeypatch):
     looks, look = [], stack_sampler.current_frames
     monkeypatch.setattr(stack_sampler, "current_frames", lambda: (looks.append(1), look())[1])
+    monkeypatch.setattr(idle_watch, "_has_children", lambda: False)  # other tests leave this process a browser
     idle_gpus.gpus(2, utilization=100)
     interval_s = sys.getswitchinterval()
     with gc.profile(interval=0.1) as watch:
