@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpucal_flow.diagnosis.rules.conflicts import without_conflicts
+from gpucal_flow.diagnosis.rules.evidence import with_hosts
 from gpucal_flow.diagnosis.rules.hangs import hang
 from gpucal_flow.diagnosis.rules.phases import straggler
 from gpucal_flow.diagnosis.rules.waiting import waiting_ranks
@@ -24,7 +25,7 @@ _EXPLAINED_SHARE = 0.5
 
 
 def job_findings(job: Recording, nodes: Sequence[NodeProfile]) -> list[Finding]:
-    across = [_with_hosts(finding, job) for finding in apply_rules([straggler, hang, waiting_ranks], job)]
+    across = [with_hosts(finding, job) for finding in apply_rules([straggler, hang, waiting_ranks], job)]
     across = [with_nodes_apart(finding, job, nodes) if finding.id == "hang" else finding for finding in across]
     superseded = {finding.id for finding in across} | {"failure-cause"}
     if any(finding.status == "warn" for finding in across):  # it would only ask what the GPUs waited for
@@ -48,18 +49,6 @@ def _held_up(nodes: Sequence[NodeProfile], across: Sequence[Finding]) -> set[str
     idle_s = sum(waste.idle_gpu_s or 0 for node in others if (waste := waste_of(node.recording)))
     is_explained = sum(finding.lost_gpu_s or 0 for finding in causes) >= _EXPLAINED_SHARE * idle_s
     return {node.name for node in others} if is_explained else set()
-
-
-def _with_hosts(finding: Finding, job: Recording) -> Finding:
-    """With the hosts of the ranks or GPUs that it blames."""
-    blamed = str(finding.evidence.get("culprit_ranks", finding.evidence.get("rank"))).split(",")
-    hosts = [str(host.name) for host in job.hosts if host.member and {*map(str, host.member.ranks)} & {*blamed}]
-    hosts = hosts or [str(device.host) for device in job.devices if device.uuid == finding.subject]
-    if not hosts:
-        return finding
-    hosts = list(dict.fromkeys(hosts))
-    evidence = {**finding.evidence, "hosts": ",".join(hosts)}
-    return replace(finding, title=f"{finding.title} (on {some_of(hosts)})", evidence=evidence)
 
 
 def _cause(nodes: Sequence[NodeProfile]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from gpucal_flow.model.hang import Collective, Hang, RankState
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recording import Context
 from gpucal_flow.result import judge, recording_of, redacted
-from tests.support import jobs, simulation
+from tests.support import jobs, loops, simulation
 from tests.support.multinode import node
 from tests.support.nodes import H100
 
@@ -253,3 +253,23 @@ def test_the_command_joins_several_files(gpucal, tmp_path):
     assert "(on gpu-01)" in shown.stdout, shown.stderr
     assert len(gc.load(tmp_path / "job.html").devices) == 4
     assert "gpu-01" not in gpucal("report", "0.json", "1.json", "--redact", "--json").stdout
+
+
+def test_a_comparison_names_a_new_straggler_and_its_host_and_blames_no_phase_of_those_that_wait():
+    even, uneven = (gc.merge([node(0, phases=a), node(1, phases=b)]) for a, b in (({}, {}), (WAITS, IS_SLOW)))
+    comparison = gc.compare(even, uneven)
+    slow = found(comparison, "new-straggler")
+    assert (slow in comparison.regressions, slow.evidence["hosts"], slow.evidence["rank"]) == (True, "gpu-01", 2)
+    assert (slow.evidence["before"], slow.evidence["after"], slow.lost_gpu_s) == (0, pytest.approx(0.05), None)
+    assert ("gpu-01" in str(comparison), "backward" in str(comparison)) == (True, False)
+    assert not any(found(gc.compare(uneven, new), "new-straggler") for new in (uneven, even))
+
+
+def test_a_new_straggler_is_no_regression_in_a_run_that_is_no_slower_and_on_one_node_has_no_host():
+    one = node(0, of=1, phases=WAITS)
+    ranks = [loops.rank(number=0, start_s=30, **WAITS), loops.rank(number=1, start_s=30, **IS_SLOW)]
+    ranks = [replace(rank, gpu=f"GPU-0-{rank.rank}") for rank in ranks]
+    comparison = gc.compare(one, changed(one, training=loops.job(*ranks, world_size=2)))
+    slow = found(comparison, "new-straggler")
+    assert (comparison.status, slow.status, slow.evidence["rank"]) == ("pass", "info", 1)
+    assert "hosts" not in slow.evidence

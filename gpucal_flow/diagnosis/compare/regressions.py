@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from gpucal_flow.diagnosis.compare.changes import Change, changes
 from gpucal_flow.diagnosis.compare.measures import Measure, measures
+from gpucal_flow.diagnosis.rules.evidence import with_hosts
+from gpucal_flow.diagnosis.rules.phases import straggler
 from gpucal_flow.diagnosis.rules.waste import max_lost_gpu_s
 from gpucal_flow.model.findings import Finding, Status, capped, has_failed, ranked
 from gpucal_flow.model.ownership import task_devices
@@ -15,6 +17,7 @@ from gpucal_flow.util.wording import brief, duration, gib, rate
 
 TOPIC = "comparison"
 _CHANGES_NAMED = 4
+_SPEEDS = ("step_time_s", "samples_per_s")
 _STATUSES: dict[str, Status] = {"regressed": "warn", "expected": "info", "unknown": "skipped"}
 _PHASES = {
     "data": "waiting for data",
@@ -65,7 +68,8 @@ class Outcome:
 
 def compared(before: Recording, after: Recording) -> Outcome:
     outcome = Outcome(before, after, measures(before, after), changes(before, after), [])
-    findings = [_finding(measure, outcome) for measure in outcome.measures]
+    slow_rank = _new_straggler(outcome)
+    findings = [*(_finding(measure, outcome, slow_rank) for measure in outcome.measures), *filter(None, [slow_rank])]
     if all(finding.status == "skipped" for finding in findings):
         why = " and ".join(dict.fromkeys(measure.note for measure in outcome.measures))
         findings.append(Finding("baseline", "unknown", "Nothing could be compared", _sentence(why), topic=TOPIC))
@@ -109,7 +113,33 @@ def shortened(value: str) -> str:
     return re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", value)
 
 
-def _finding(measure: Measure, outcome: Outcome) -> Finding:
+def _new_straggler(outcome: Outcome) -> Finding | None:
+    """A warning only if the run has slowed, and then the measure is charged with the loss."""
+    verdicts = {measure.verdict for measure in outcome.measures if measure.key in _SPEEDS}
+    old, new = (next(straggler(run), None) for run in (outcome.before, outcome.after))
+    if new is None or verdicts == {"unknown"} or _delay_s(old) > _delay_s(new) / 2:
+        return None
+    new = with_hosts(new, outcome.after)
+    before = (
+        f"The baseline's straggler cost {brief(_delay_s(old))} a step." if old else "The baseline had no straggler."
+    )
+    delays = {"before": _delay_s(old), "after": _delay_s(new), "baseline": outcome.before.context.task}
+    return replace(
+        new,
+        id="new-straggler",
+        status="warn" if "regressed" in verdicts else "info",
+        message=f"{new.message} {before}",
+        evidence={**new.evidence, **delays},
+        topic=TOPIC,
+        lost_gpu_s=None,
+    )
+
+
+def _delay_s(slow_rank: Finding | None) -> float:
+    return float(slow_rank.evidence["extra_s"] or 0) if slow_rank else 0.0
+
+
+def _finding(measure: Measure, outcome: Outcome, slow_rank: Finding | None) -> Finding:
     kind, old, new = outcome.kinds[measure.key], measure.before, measure.after
     status = _STATUSES.get(measure.verdict, "pass")
     evidence: dict[str, float | str | None] = {"before": old, "after": new, "baseline": outcome.before.context.task}
@@ -121,8 +151,11 @@ def _finding(measure: Measure, outcome: Outcome) -> Finding:
     if status != "warn":
         title = f"{kind.label} held" if measure.verdict == "same" else title
         return Finding(kind.id, status, title, message, evidence=evidence, topic=TOPIC)
-    message += _slower_phase(outcome, new - old) if measure.key == "step_time_s" else ""
-    action, lost_gpu_s = _where_to_look(outcome.changes), _lost_gpu_s(measure, outcome)
+    if measure.key == "step_time_s":  # the ranks that wait for a straggler do so in a phase that is not to blame
+        is_a_wait = _delay_s(slow_rank) > (new - old) / 2
+        message += " Most of it is waiting for a straggler." if is_a_wait else _slower_phase(outcome, new - old)
+    action = None if slow_rank and not outcome.changes and measure.key in _SPEEDS else _where_to_look(outcome.changes)
+    lost_gpu_s = _lost_gpu_s(measure, outcome)
     return Finding(kind.id, status, title, message, action, evidence=evidence, topic=TOPIC, lost_gpu_s=lost_gpu_s)
 
 
@@ -149,7 +182,7 @@ def _lost_gpu_s(measure: Measure, outcome: Outcome) -> float | None:
     """Step time and throughput tell of one loss, so only the first of them that regressed is charged with it."""
     training, old, new = outcome.after.training, measure.before, measure.after
     first = next(one for one in outcome.measures if one.verdict == "regressed")
-    if measure is not first or measure.key not in ("step_time_s", "samples_per_s") or not (training and old and new):
+    if measure is not first or measure.key not in _SPEEDS or not (training and old and new):
         return None
     gpus = len(task_devices(outcome.after)) or training.set_up.world_size or 1
     return round(gpus * training.count * (training.mean_s or 0) * (1 - min(old, new) / max(old, new)), 3)

@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from gpucal_flow.model.busy import IDLE_PCT
+from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.ownership import owned_devices, task_devices
 from gpucal_flow.model.recording import Device, Measured, Recording
 from gpucal_flow.model.training import MIN_STEPS, Training, peers
+from gpucal_flow.util.wording import some_of
 
 # A running step may still be loading its data. A pattern in the readings needs as long to show.
 SETTLED_S = 60.0
@@ -128,3 +130,15 @@ def inner_idle_spans(recording: Recording) -> list[TimeSpan]:
     if idle and idle[0].start_s < slack_s(recording):
         del idle[0]
     return [span for span in idle if not lasts_to_the_end(span, recording)]
+
+
+def with_hosts(finding: Finding, job: Recording) -> Finding:
+    """With the hosts of the ranks or GPUs that it blames, if `job` is a merged profile."""
+    blamed = str(finding.evidence.get("culprit_ranks", finding.evidence.get("rank"))).split(",")
+    hosts = [str(host.name) for host in job.hosts if host.member and {*map(str, host.member.ranks)} & {*blamed}]
+    hosts = hosts or [device.host for device in job.devices if device.host and device.uuid == finding.subject]
+    if not hosts:
+        return finding
+    hosts = list(dict.fromkeys(hosts))
+    evidence = {**finding.evidence, "hosts": ",".join(hosts)}
+    return replace(finding, title=f"{finding.title} (on {some_of(hosts)})", evidence=evidence)
