@@ -348,19 +348,23 @@ def test_the_precision_is_that_of_the_calls(gpu, how, precision):
     assert (training.set_up.precision, "fp32-inference" in found) == (precision, precision == "fp32")
 
 
-@pytest.mark.parametrize("how", ["built", "unpickled", "in place", "a sweep over checkpoints", "once"])
+@pytest.mark.parametrize(
+    "how", ["built", "unpickled", "unpickled and kept", "in place", "a sweep over checkpoints", "once"]
+)
 def test_a_model_that_is_loaded_again_and_again_is_found(gpu, how):
     kept = Net().eval()
     state = copy.deepcopy(kept.state_dict())
 
     def load():
-        model = copy.deepcopy(kept) if how == "unpickled" else kept
+        model = copy.deepcopy(kept) if how.startswith("unpickled") else kept
         if how in ("built", "a sweep over checkpoints"):
             model = Net()
         if how in ("built", "in place"):
             model.load_state_dict(state)
         if how != "once":
             gpu.clock.sleep(0.5)
+        if how == "unpickled and kept":
+            model.cycle = [model]
         return model.eval()
 
     def work():
@@ -374,7 +378,7 @@ def test_a_model_that_is_loaded_again_and_again_is_found(gpu, how):
         set() if how in ("once", "a sweep over checkpoints") else {"model-reloaded"}
     )
     if finding := found.get("model-reloaded"):
-        place = line_of(load, 3) if how == "built" else line_of(work, 2)
+        place = line_of(work, 2) if how == "in place" else line_of(load, 3 if how == "built" else 1)
         assert finding.evidence == {"loads": 12, "seconds": pytest.approx(11 * 0.501), "place": place}
 
 

@@ -163,12 +163,20 @@ class InferenceWatch:
             patch(self._undo, owner, internals.DIFFERENTIATE[2], self._wrap_differentiate)
         is_under_compiler = internals.is_under_compiler(self._torch)
 
-        def weight_made(module: Any, name: str, weight: Any) -> None:
+        def being_built(*_: Any) -> None:
             if not is_under_compiler() and self._built_at is None:
                 self._built_at = users_place() or ""
 
+        def wrap_unpickle(original: Function) -> Function:
+            def wrapper(module: Any, state: Any) -> Any:
+                being_built()
+                return original(module, state)
+
+            return wrapper
+
         register = self._torch.nn.modules.module.register_module_parameter_registration_hook
-        self._undo.callback(register(internals.never_compiled(weight_made)).remove)
+        self._undo.callback(register(internals.never_compiled(being_built)).remove)
+        patch(self._undo, self._torch.nn.Module, "__setstate__", wrap_unpickle)
 
     def _wrap_differentiate(self, original: Function) -> Function:
         def wrapper(*arguments: Any, **options: Any) -> Any:
