@@ -1,10 +1,10 @@
 """What a thread is doing, told from the names on its stack."""
 
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 from gpucal_flow.workload import frames
-from gpucal_flow.workload.frames import UserLine
+from gpucal_flow.workload.frames import FrameCopy, Stack, UserLine
 
 # The kinds that are never stored. In the first two the host waits for the GPU, or for another rank.
 GPU_WAIT, COLLECTIVE, READ_BACK = "gpu-wait", "collective", "read-back"
@@ -150,28 +150,28 @@ class StackReader:
         self._functions: dict[int, _Function] = {}
         self._instructions: dict[tuple[int, int], tuple[int, str | None, int]] = {}
 
-    def activity(self, stack: list[tuple[FrameType, int]]) -> Activity:
+    def activity(self, stack: Stack) -> Activity:
         if len(self._functions) + len(self._instructions) > MAX_CACHED:
             self._functions, self._instructions = {}, {}
         known = self._functions
-        functions = [known.get(id(frame.f_code)) or self._learn(frame) for frame, _ in stack]
+        functions = [known.get(id(frame.f_code)) or self._learn(frame) for frame in stack]
         owners = [function.owner for function in functions]
         end = owners.index("entry") if "entry" in owners else len(owners)
         users = [depth for depth in range(end) if owners[depth] == "user"]
         depth = users[0] if users else end
-        _, callee, row = self._instruction(*stack[0])
+        _, callee, row = self._instruction(stack[0])
         kind = _KINDS[min([row, *(function.row for function in functions[:depth])])]
         beneath = [one for one in reversed(range(depth)) if owners[one] == "library"]
         if not users or owners[depth - 1 : depth] == ["gpucal"]:
             return Activity(kind, (), None)
-        lines = [self._instruction(*stack[one])[0] for one in users]
+        lines = [self._instruction(stack[one])[0] for one in users]
         called = [functions[one] for one in beneath[:_MAX_WRAPPERS]]
         call = next((one.name for one in (*filter(_is_public, called), *called)), callee)
         call = None if kind == "import" else call  # the line says what it imports, and importlib's names say nothing
         names = (functions[one].code.co_name for one in users)
         name = next((name for name in names if name not in _COMPREHENSIONS), functions[depth].code.co_name)
         line = UserLine(functions[depth].code.co_filename, lines[0], name, call)
-        within = tuple(stack[one][1] for one in beneath[:_LIBRARY_DEPTH])
+        within = tuple(stack[one].f_lasti for one in beneath[:_LIBRARY_DEPTH])
         above = [_KINDS[function.row] for function in functions[depth:end]]
         if GPU_WAIT in above or (kind == "cpu" and "launch" in above and "loader" not in above):
             kind = GPU_WAIT if GPU_WAIT in above else "launch"
@@ -188,14 +188,14 @@ class StackReader:
         caller = UserLine(functions[callers[0]].code.co_filename, order[-1], "", None)
         return activity.on_behalf_of(Activity("loader", order, caller))
 
-    def awaiting(self, stack: list[tuple[FrameType, int]]) -> Activity:
+    def awaiting(self, stack: Stack) -> Activity:
         """Of a suspended coroutine, which does no work: it waits for the network, or for a future of other tasks."""
         activity = self.activity(stack) if stack else Activity("workers", (), None)
         if activity.kind != "cpu":
             return activity
         return activity._replace(kind="download" if activity.line and activity.line.call else "workers")
 
-    def _learn(self, frame: FrameType) -> _Function:
+    def _learn(self, frame: FrameCopy) -> _Function:
         code, name = frame.f_code, frames.name_of(frame)
         if frames.is_user_code(frame):  # its name says nothing, unless it wraps a wait for the GPU
             is_a_wait = code.co_name in ("synchronize", "block_until_ready")
@@ -209,20 +209,22 @@ class StackReader:
         self._functions[id(code)] = function = _Function(code, owner, name, row)
         return function
 
-    def _instruction(self, frame: FrameType, offset: int) -> tuple[int, str | None, int]:
+    def _instruction(self, frame: FrameCopy) -> tuple[int, str | None, int]:
         """Its line, what it calls, and that call's row."""
-        key = (id(frame.f_code), offset)
+        key = (id(frame.f_code), frame.f_lasti)
         if key not in self._instructions:
-            line, callee = frames.line_at(frame, offset), frames.callee_at(frame, offset)
+            line, callee = frames.line_at(frame), frames.callee_at(frame)
             row = _row_of(callee, True) if callee else _UNKNOWN
             if _KINDS[row] == "sleep" and _POLLS & frames.names_on(frame, line - 2, line):
                 row = _KINDS.index("workers")
-            elif _KINDS[row] in ("cpu", "disk") and frames.names_on(frame, line, line) & {"stdout", "sys"} == {
-                "stdout"
-            }:
+            elif _KINDS[row] in ("cpu", "disk") and _reads_a_child(frames.names_on(frame, line, line)):
                 row = _KINDS.index("subprocess")
             self._instructions[key] = (line, callee, row)
         return self._instructions[key]
+
+
+def _reads_a_child(names: set[str]) -> bool:
+    return "stdout" in names and "sys" not in names
 
 
 def _is_public(function: _Function) -> bool:

@@ -11,11 +11,10 @@ import marshal
 import os
 import sys
 from time import monotonic
-from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpucal_flow.workload.activities import Activity, StackReader
-from gpucal_flow.workload.frames import UserLine
+from gpucal_flow.workload.frames import FrameCopy, UserLine
 from gpucal_flow.workload.stack_sampler import Sample, StackSampler, could_hold_the_gil
 
 # Holds the time between samples, and is there only while they are wanted. `boot/gpucal_import_watch.py` waits for it.
@@ -69,10 +68,11 @@ def sample_into(folder: str, thread: int, since_s: float) -> None:
     StackSampler(outlet, thread).run()
 
 
-def deliver_a_stall(folder: str, start_s: float, end_s: float, stack: list[tuple[FrameType, int]]) -> None:
+def deliver_a_stall(folder: str, start_s: float, end_s: float, stack: list[tuple[Any, ...]]) -> None:
     """For a call that held the GIL before this module was imported. `stack` is of the moment at which it returned."""
     outlet = ChildOutlet(folder, first_count=-1)
-    outlet.add(Sample(start_s, end_s, could_hold_the_gil((StackReader().activity(stack),))))
+    activity = StackReader().activity([*map(FrameCopy._make, stack)])
+    outlet.add(Sample(start_s, end_s, could_hold_the_gil((activity,))))
     outlet.write()
 
 

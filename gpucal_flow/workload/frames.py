@@ -7,9 +7,9 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_FRAMES = 256
 # Installed packages, and code that they write or fetch: Inductor's and Triton's caches, and a Hub model's own.
@@ -22,6 +22,18 @@ _CALLS = {"PRECALL": 0, "CALL_FUNCTION": 0, "CALL_FUNCTION_KW": 0, "CALL_METHOD"
 _CALLS["CALL_FUNCTION_EX"] = int(sys.version_info >= (3, 11))
 # Disassembling takes about a millisecond for each KiB.
 _MAX_CODE_BYTES = 32 * 1024
+
+
+class FrameCopy(NamedTuple):
+    """A frame without its variables. The frame itself would keep their tensors and files after its call returned."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+    f_lasti: int
+
+
+Stack = list[FrameCopy]
+"""The innermost frame first."""
 
 
 class UserLine(NamedTuple):
@@ -47,26 +59,7 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_line(frames: Sequence[tuple[FrameType, int]]) -> UserLine | None:
-    """None if no frame is the user's. `frames` has each with its instruction's offset, the innermost first.
-
-    For a running stack that is `f_lasti`, as `stack_of` gives it, and for a traceback `tb_lasti`.
-    """
-    for depth, (frame, offset) in enumerate(frames):
-        if is_user_code(frame):
-            beneath = (one for one, _ in reversed(frames[:depth]) if package_of(one) != "gpucal_flow")
-            called = next(beneath, None)
-            call = name_of(called) if called else callee_at(frame, offset)
-            return UserLine(frame.f_code.co_filename, line_at(frame, offset), frame.f_code.co_name, call)
-    return None
-
-
-def stack_of(frame: FrameType | None) -> list[tuple[FrameType, int]]:
-    """A running stack, as `user_line` takes it."""
-    return [(one, one.f_lasti) for one in frames_from(frame)]
-
-
-def is_user_code(frame: FrameType) -> bool:
+def is_user_code(frame: FrameType | FrameCopy) -> bool:
     if frame.f_code.co_filename == "<string>":  # `python -c` is the user's, but not what multiprocessing starts
         names = frame.f_code.co_names
         return module_of(frame) == "__main__" and not any(name.startswith("multiprocessing.") for name in names)
@@ -89,37 +82,33 @@ def file_name(path: str) -> str:
     return path.rpartition(os.sep)[2]
 
 
-def module_of(frame: FrameType) -> str:
+def module_of(frame: FrameType | FrameCopy) -> str:
     name = dict.get(frame.f_globals, "__name__")
     return name if type(name) is str else ""
 
 
-def package_of(frame: FrameType) -> str:
-    return module_of(frame).partition(".")[0]
-
-
-def name_of(frame: FrameType) -> str:
+def name_of(frame: FrameCopy) -> str:
     """Its module and function, such as "socket.SocketIO.readinto". Python 3.10 does not give the class."""
     code = frame.f_code
     return f"{module_of(frame)}.{getattr(code, 'co_qualname', code.co_name)}"
 
 
-def line_at(frame: FrameType, offset: int) -> int:
-    """The line of that instruction, or of the last before it that has one: a loop's jump may have none."""
+def line_at(frame: FrameCopy) -> int:
+    """The line of its instruction, or of the last before it that has one: a loop's jump may have none."""
     line = frame.f_code.co_firstlineno
     for start, _, number in frame.f_code.co_lines():
-        if start > offset:
+        if start > frame.f_lasti:
             break
         line = number or line
     return line
 
 
-def callee_at(frame: FrameType, offset: int) -> str | None:
-    """The name of what that instruction calls, such as "time.sleep" or "loss.item". None if it is no plain call.
+def callee_at(frame: FrameCopy) -> str | None:
+    """The name of what its instruction calls, such as "time.sleep" or "loss.item". None if it is no plain call.
 
     Compiled functions have no frames, so this is read from the caller's bytecode. No code of the work's is run.
     """
-    before = [one for one in _instructions(frame.f_code) if one.offset <= offset]
+    before = [one for one in _instructions(frame.f_code) if one.offset <= frame.f_lasti]
     before = [one for one in before if one.opname not in ("EXTENDED_ARG", "KW_NAMES")]
     if before[-2:-1] and before[-2].opname == "PRECALL":
         before.pop()
@@ -139,7 +128,7 @@ def callee_at(frame: FrameType, offset: int) -> str | None:
     return ".".join(names) or None
 
 
-def names_on(frame: FrameType, first_line: int, last_line: int) -> set[str]:
+def names_on(frame: FrameCopy, first_line: int, last_line: int) -> set[str]:
     """The variables and attributes that those lines of its function read."""
     code = frame.f_code
     ranges = [range(start, end) for start, end, line in code.co_lines() if line and first_line <= line <= last_line]
@@ -152,7 +141,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code)) if len(code.co_code) <= _MAX_CODE_BYTES else []
 
 
-def _imported_as(frame: FrameType, name: str) -> str:
+def _imported_as(frame: FrameCopy, name: str) -> str:
     """The full name of a module or a compiled function, such as "numpy" for `np`."""
     value = dict.get(frame.f_globals, name)
     if type(value) is ModuleType:

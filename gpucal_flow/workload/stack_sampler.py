@@ -4,13 +4,12 @@ import _thread
 import contextlib
 import sys
 from time import monotonic, process_time, thread_time
-from types import FrameType
 from typing import NamedTuple, Protocol
 
 from gpucal_flow.workload.activities import DRIVES_A_GPU, WAITS_FOR_OTHERS, Activity, StackReader
 from gpucal_flow.workload.coroutines import coroutine_stacks
-from gpucal_flow.workload.frames import UserLine, module_of, stack_of
-from gpucal_flow.workload.interpreter import current_frames, restore_switch_interval, shorten_switch_interval
+from gpucal_flow.workload.frames import Stack, UserLine, module_of
+from gpucal_flow.workload.interpreter import restore_switch_interval, shorten_switch_interval, stack_of, thread_idents
 
 PERIOD_S, MAX_PERIOD_S = 0.05, 0.5
 # Deep stacks, many threads or a slow machine make the samples fewer, so that they take no more of a core than this.
@@ -65,7 +64,7 @@ class StackSampler:
         self._drivers: set[int] = set()
         self._wary_samples = self._count = 0
         self._due_s = float("inf")
-        self._kept: list[tuple[FrameType, int]] | None = None
+        self._kept: Stack | None = None
         self._previous: list[UserLine | None] = []
 
     def wake(self) -> None:
@@ -82,7 +81,7 @@ class StackSampler:
             if self._is_resting:
                 self._due_s = monotonic() + _REST_S
         elif self._kept is None:
-            self._kept = stack_of(current_frames().get(self._thread))
+            self._kept = stack_of(self._thread)
             if self._is_resting:
                 self.wake()
 
@@ -155,24 +154,22 @@ class StackSampler:
 
     def _look(self) -> tuple[Activity, ...]:
         """The work's activity or, if it waits for coroutines or other threads, theirs."""
-        threads = current_frames()
-        stack = stack_of(threads.pop(self._thread, None))
-        stack, self._kept = self._kept or stack, None
-        del threads[_thread.get_ident()]
+        stack, self._kept = self._kept or stack_of(self._thread), None
         restore_switch_interval()
         own = self._reader.activity(stack) if stack else Activity("workers", (), None)
-        if coroutines := [self._reader.awaiting(one) for one in coroutine_stacks(stack)]:
+        if coroutines := [self._reader.awaiting(one) for one in coroutine_stacks(self._thread, stack)]:
             awaiting = [one for one in coroutines if one.line and one.kind not in WAITS_FOR_OTHERS]
             chosen = [one for one in awaiting if one.kind != "sleep"]
-            chosen = chosen or self._threads_behind(own._replace(kind="workers"), threads) or awaiting
+            chosen = chosen or self._threads_behind(own._replace(kind="workers")) or awaiting
         else:
-            chosen = self._threads_behind(own, threads) if own.kind in ("sleep", *WAITS_FOR_OTHERS) else []
+            chosen = self._threads_behind(own) if own.kind in ("sleep", *WAITS_FOR_OTHERS) else []
         return tuple(one.on_behalf_of(own) for one in chosen) or (own,)
 
-    def _threads_behind(self, own: Activity, threads: dict[int, FrameType]) -> list[Activity]:
+    def _threads_behind(self, own: Activity) -> list[Activity]:
         """The activities of the other threads that `own` waits for."""
         # The newest threads, since a pool is younger than the libraries' helpers.
-        stacks = {ident: stack_of(top) for ident, top in list(threads.items())[:MAX_THREADS]}
+        idents = [ident for ident in thread_idents() if ident not in (self._thread, _thread.get_ident())]
+        stacks = {ident: stack for ident in idents[:MAX_THREADS] if (stack := stack_of(ident))}
         others = {ident: self._reader.activity(stack) for ident, stack in stacks.items()}
         at_work = {ident: one for ident, one in others.items() if one.line and one.kind not in WAITS_FOR_OTHERS}
         self._drivers = {ident for ident, one in others.items() if one.kind in DRIVES_A_GPU or ident in self._drivers}
@@ -186,9 +183,9 @@ class StackSampler:
         return chosen
 
 
-def _may_be_awaited(stack: list[tuple[FrameType, int]], waiter: Activity) -> bool:
+def _may_be_awaited(stack: Stack, waiter: Activity) -> bool:
     """Of a thread that sleeps. Beside a wait for processes or for an event, it is a heartbeat."""
-    if any(module_of(frame) in _THREAD_POOLS for frame, _ in stack):
+    if any(module_of(frame) in _THREAD_POOLS for frame in stack):
         return True
     call = waiter.line and waiter.line.call
     return not call or call.startswith(_WAITS_FOR_A_THREAD)

@@ -77,8 +77,8 @@ def test_a_metaflow_steps_line_is_in_its_log_and_its_profile(idle_gpus, tmp_path
 
 
 def test_sampling_follows_the_gpus_and_the_lines_show_while_the_work_runs(idle_gpus, monkeypatch):
-    looks, look = [], stack_sampler.current_frames
-    monkeypatch.setattr(stack_sampler, "current_frames", lambda: (looks.append(1), look())[1])
+    looks, look = [], stack_sampler.stack_of
+    monkeypatch.setattr(stack_sampler, "stack_of", lambda thread: (looks.append(1), look(thread))[1])
     monkeypatch.setattr(idle_watch, "_has_children", lambda: False)  # other tests leave this process a browser
     idle_gpus.gpus(2, utilization=100)
     interval_s = sys.getswitchinterval()
@@ -107,7 +107,7 @@ def test_without_stacks_nothing_is_sampled(idle_gpus):
 
 
 def test_a_fault_in_sampling_costs_one_warning_and_the_lines(idle_gpus, monkeypatch, capfd):
-    monkeypatch.setattr(stack_sampler, "current_frames", lambda: 1 / 0)
+    monkeypatch.setattr(stack_sampler, "stack_of", lambda _: 1 / 0)
     with gc.profile(interval=0.1) as watch:
         until(watch, has_read(5))
     assert capfd.readouterr().err.count("no more stacks") == 1

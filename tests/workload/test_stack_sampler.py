@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from time import sleep as nap
 from types import SimpleNamespace
@@ -70,7 +71,7 @@ def activity_in(code, library=""):
     reader, found = StackReader(), []
 
     def seen(*_, **__):
-        found.append(reader.activity(frames.stack_of(sys._getframe(1))))
+        found.append(reader.activity(interpreter.stack_of(threading.get_ident())[3:]))  # from the caller
 
     names = {"seen": seen, "x": type("X", (), {"__getattr__": lambda *_: seen})()}
     for name, source in dict(library).items():
@@ -133,7 +134,7 @@ def test_what_metaflow_does_around_a_step_is_not_the_flows_last_line():
 def test_the_reader_forgets_rather_than_grows():
     reader = StackReader()
     for number in range(MAX_CACHED):
-        exec(f"{number}; reader.activity([(frame := sys._getframe(), frame.f_lasti)])")
+        exec(f"{number}; reader.activity(interpreter.stack_of(threading.get_ident())[2:3])")
     assert len(reader._functions) + len(reader._instructions) <= MAX_CACHED + 2
 
 
@@ -176,7 +177,7 @@ def polling(stop):
 
 @pytest.mark.parametrize("work", [in_a_pool, polling])
 def test_a_thread_that_waits_for_others_is_looked_past(work):
-    activity = look_until(work, lambda one: one.kind == "download")
+    activity = look_until(work, lambda one: one.kind == "download" and one.line.call != "socket.socketpair")
     assert (activity.line.function, activity.line.call, activity.waited_for) == ("read_until", "ours.recv", "workers")
     assert activity.waited_at.startswith("test_stack_sampler.py:")
 
@@ -316,6 +317,34 @@ def test_work_that_saves_our_short_interval_and_restores_it_gets_its_own_back():
     assert sys.getswitchinterval() == before
 
 
+@pytest.mark.usefixtures("switch_interval")
+@pytest.mark.parametrize("is_a_worker", [False, True], ids=["the work's thread", "a thread that it waits for"])
+def test_a_sample_keeps_no_variable_of_a_call_that_has_returned(is_a_worker):
+    def call():
+        tensor = set(range(100))
+        return weakref.ref(tensor)
+
+    def work(stop):
+        while not stop.is_set():
+            kept.append(call()() is not None)
+
+    def wait_for_a_worker(stop):
+        (worker := threading.Thread(target=work, args=(stop,))).start()
+        worker.join()
+
+    kept, looks, stop = [], 0, threading.Event()
+    sys.setswitchinterval(1e-5)
+    (thread := threading.Thread(target=wait_for_a_worker if is_a_worker else work, args=(stop,))).start()
+    try:
+        while looks < 100:  # a new reader is slow, and so loses the GIL within its look
+            (activity,) = StackSampler(None, thread.ident)._look()[:1]
+            looks += bool(activity.line and activity.line.function == "call")
+    finally:
+        stop.set()
+        thread.join()
+    assert not any(kept)
+
+
 def test_a_late_wake_beside_work_that_only_waits_leaves_the_switch_interval_alone(monkeypatch):
     sampler = StackSampler(None, threading.main_thread().ident)
     monkeypatch.setattr(sampler, "_look", tuple)
@@ -331,11 +360,11 @@ def test_a_late_wake_beside_work_that_only_waits_leaves_the_switch_interval_alon
 def test_the_collector_is_left_as_it_was_even_if_an_audit_hook_refuses():
     code = """if True:
         import gc, sys
-        from gpucal_flow.workload.interpreter import current_frames
+        from gpucal_flow.workload.interpreter import thread_idents
         for switch in (gc.disable, gc.enable):
-            switch(), current_frames(), print(gc.isenabled())
+            switch(), thread_idents(), print(gc.isenabled())
         sys.addaudithook(lambda event, _: event == "sys._current_frames" and 1 / 0)
-        try: current_frames()
+        try: thread_idents()
         except ZeroDivisionError: print(gc.isenabled())
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True", "True"]

@@ -17,7 +17,7 @@ TYPE_CHECKING = False  # `typing` would add milliseconds to the start of every c
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import FrameType, ModuleType
+    from types import ModuleType
     from typing import Any
 
 # "1" while an open watch follows torch. `gpucal.pth` does nothing without it, so `torch=False` keeps us out of a
@@ -161,7 +161,7 @@ class _StallWatch:
     def __init__(self, thread: int, began_s: float) -> None:
         self._thread, self._awake_s = thread, began_s
         self.span_s = (began_s, began_s)
-        self.stack: list[tuple[FrameType, int]] = []
+        self.stack: list[tuple[Any, ...]] = []
         self.check()
 
     def check(self, expected_s: float = 0.0) -> None:
@@ -174,9 +174,10 @@ class _StallWatch:
             self.span_s = (before_s, self._awake_s)
 
 
-def _stack_of(thread: int) -> list[tuple[FrameType, int]]:
+def _stack_of(thread: int) -> list[tuple[Any, ...]]:
+    """The fields of a `FrameCopy` for each frame."""
     was_enabled = gc.isenabled()
-    gc.disable()  # as in `interpreter.current_frames`
+    gc.disable()  # as in `interpreter._at_once`
     try:
         frame = sys._current_frames().get(thread)
     finally:
@@ -184,7 +185,7 @@ def _stack_of(thread: int) -> list[tuple[FrameType, int]]:
             gc.enable()
     stack = []
     while frame:
-        stack.append((frame, frame.f_lasti))
+        stack.append((frame.f_code, frame.f_globals, frame.f_lasti))
         frame = frame.f_back
     return stack
 
