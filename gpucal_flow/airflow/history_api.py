@@ -33,7 +33,9 @@ app = FastAPI(openapi_url=None)
 @app.get("/page")
 def page(user: GetUserDep, session: SessionDep, since: str = DEFAULT_PERIOD) -> Response:
     found = _gathered(session, _readable_dags(user, session), since)
-    text = history_page(roll_up(found), {period: period == since for period in PERIODS})
+    text = history_page(
+        replace(roll_up(found), orchestrator="airflow"), {period: period == since for period in PERIODS}
+    )
     return Response(text, media_type="text/html", headers={**_PRIVATE, "Content-Security-Policy": policy_for(text)})
 
 

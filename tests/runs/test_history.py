@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
@@ -392,6 +393,15 @@ def test_a_time_that_is_not_clear_is_refused(since):
 def test_a_source_that_is_none_is_refused(source, message):
     with pytest.raises(gc.GpucalError, match=message):
         history(source)
+
+
+def test_a_history_of_airflow_alone_is_in_airflows_words():
+    tries = [profile(run, context={"orchestrator": "airflow", "task": f"d/{run}/train"}) for run in (1, 2)]
+    own, mixed = history(tries), history(tries, profile(1))
+    assert (own.to_dict()["orchestrator"], mixed.to_dict()["orchestrator"]) == ("airflow", None)
+    assert "2 task instances in 2 runs of 1 task" in str(own)
+    assert re.findall(r"(?i)\b(?:flow|step|DAG)s?\b", str(own)) == ["DAG"]
+    assert ('"All tasks"' in own.to_html(), '"All steps"' in mixed.to_html()) == (True, True)
 
 
 def test_no_cell_of_the_csv_is_a_formula():

@@ -131,6 +131,8 @@ class HistoryRecord(Spent):
 
     simulated: bool = False
     """All of its runs are. Beside real runs, simulated ones are only in `simulated_steps`."""
+    orchestrator: str | None = None
+    """The one that ran all of its tasks, if one did."""
     status: Status = "unknown"
     since: datetime | None = None
     first_started_at: datetime | None = None

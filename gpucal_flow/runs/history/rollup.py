@@ -22,9 +22,11 @@ def roll_up(found: Gathered) -> HistoryRecord:
     work = _attempts_at_work(shown)
     starts = [task.started_at for task in work if task.started_at]
     whole = {name: value for name, value in vars(group_spent(None, work)).items() if name != "name"}
+    orchestrators = {task.context.orchestrator for task in found.tasks}
     record = HistoryRecord(
         **whole,
         simulated=bool(simulated and not real),
+        orchestrator=orchestrators.pop() if len(orchestrators) == 1 else None,
         since=found.since,
         first_started_at=min(starts, default=None),
         last_started_at=max(starts, default=None),

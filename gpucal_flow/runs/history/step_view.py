@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from gpucal_flow.model.findings import Status
 from gpucal_flow.report.next_time import next_time
@@ -20,6 +21,18 @@ _FIGURES: dict[str, tuple[str, str, float, Callable[[float], str]]] = {
     "step_time_s": ("Step time", "ms", 1000, brief),
     "peak_memory_mib": ("Peak GPU memory", "GiB", 1 / 1024, lambda mib: f"{gib(mib)} GiB"),
 }
+
+
+class Terms(NamedTuple):
+    """What an orchestrator's users call each of these."""
+
+    flow: str
+    step: str
+    task: str
+
+
+def terms_of(record: HistoryRecord) -> Terms:
+    return Terms("DAG", "task", "task instance") if record.orchestrator == "airflow" else Terms("flow", "step", "task")
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ def step_view(step: StepHistory, record: HistoryRecord) -> StepView:
         id=f"step {step.name}"[: 10 * MAX_NAME_CHARS],
         title=short_name(step.name),
         facts=[
-            f"{counted(step.tasks, 'task')} in {counted(step.runs, 'run')}",
+            f"{counted(step.tasks, terms_of(record).task)} in {counted(step.runs, 'run')}",
             *([short_name(step.gpu)] if step.gpu else []),
             *gap_facts(step),
         ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from gpucal_flow.model.findings import Status
 from gpucal_flow.report.build import SIMULATED
@@ -21,12 +21,14 @@ from gpucal_flow.runs.history.step_view import (
     short_name,
     short_text,
     step_view,
+    terms_of,
 )
 from gpucal_flow.runs.sums import SPENT_COLUMNS, spent_tiles
 from gpucal_flow.util.wording import clipped, counted, dollars
 
 MAX_ROWS, MAX_STEP_PAGES = 200, 50
 NOTHING_FOUND = "No GPU profile was found."
+_HOW_TO_BEGIN_IN_AIRFLOW = "Use @task.gpu_profile or GpuPodOperator, or name a queue in the [gpucal] config section."
 _HOW_TO_BEGIN = (
     "Add @gpu_profile to a Metaflow step or @task.gpu_profile to an Airflow task, or keep the files of gpucal run in "
     "a folder. For Metaflow's local store, name a flow or nothing, from the folder that the flow ran in."
@@ -40,6 +42,8 @@ class HistoryReport:
     simulated: str | None
     status: Status
     headline: str
+    all_steps: str
+    """The overview's name."""
     tiles: list[Tile] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     """About the machines and about what was not read."""
@@ -53,15 +57,17 @@ def history_report(record: HistoryRecord) -> HistoryReport:
     steps = _costliest_first(record.steps)
     views = [step_view(step, record) for step in steps[:MAX_STEP_PAGES]]
     ids = {step.name: view.id for step, view in zip(steps, views, strict=False)}
-    listed = _table("Steps", _STEP_COLUMNS, steps)
-    groups = {"Flow": record.flows, "User": record.users, "Project": record.projects}
+    terms = terms_of(record)
+    step_columns = {terms.step.title(): attrgetter("name"), **_STEP_COLUMNS}
+    listed = _table(f"{terms.step.title()}s", step_columns, steps)
+    groups = {terms.flow: record.flows, "user": record.users, "project": record.projects}
     by_group = [
-        _table(f"By {kind.lower()}", {kind: lambda one: one.name or "(none)", **_GROUP_COLUMNS}, own)
+        _table(f"By {kind}", {kind[0].upper() + kind[1:]: lambda one: one.name or "(none)", **_GROUP_COLUMNS}, own)
         for kind, own in groups.items()
         if any(one.name for one in own)
     ]
     folded = [
-        _table("Simulated runs, which are in no figure above", _STEP_COLUMNS, record.simulated_steps),
+        _table("Simulated runs, which are in no figure above", step_columns, record.simulated_steps),
         _table("Skipped profiles", {"Profile": itemgetter(0), "Why": itemgetter(1)}, list(record.unreadable.items())),
     ]
     tables = [
@@ -75,6 +81,7 @@ def history_report(record: HistoryRecord) -> HistoryReport:
         simulated=SIMULATED if record.simulated else None,
         status=_sign(record, steps),
         headline=_headline(record, steps),
+        all_steps=f"All {terms.step}s",
         tiles=_tiles(record) if steps else [],
         notes=_notes(record),
         steps=views,
@@ -99,8 +106,10 @@ def _table(title: str, columns: dict[str, Callable[..., str | None]], items: Seq
 
 def _facts(record: HistoryRecord) -> list[str]:
     days = dict.fromkeys(day_of(time) for time in (record.first_started_at, record.last_started_at) if time)
+    terms = terms_of(record)
+    tasks, steps = counted(record.tasks, terms.task), counted(len(record.steps), terms.step)
     return [
-        f"{counted(record.tasks, 'task')} in {counted(record.runs, 'run')} of {counted(len(record.steps), 'step')}",
+        f"{tasks} in {counted(record.runs, 'run')} of {steps}",
         *([" to ".join(days)] if days else [f"since {day_of(record.since)}"] if record.since else []),
         *gap_facts(record),
         *([f"{record.skipped:,} skipped"] if record.skipped else []),
@@ -119,7 +128,7 @@ def _headline(record: HistoryRecord, steps: Sequence[StepHistory]) -> str:
         return "Only health checks were found." if record.faults else NOTHING_FOUND
     if steps[0].idle_gpu_s is None:
         return "No task read a GPU that is known to be its own."
-    verb = "wastes the most: its GPUs" if len(steps) > 1 else "is the only step: its GPUs"
+    verb = "wastes the most: its GPUs" if len(steps) > 1 else f"is the only {terms_of(record).step}: its GPUs"
     return f"{short_name(steps[0].name)} {verb} {idleness(steps[0], record)}."
 
 
@@ -134,7 +143,8 @@ def _tiles(record: HistoryRecord) -> list[Tile]:
 def _notes(record: HistoryRecord) -> list[Note]:
     notes = [_fault_note(fault, len(record.faults) - 1) for fault in record.faults[:1]]
     if not (record.steps or record.faults or record.unreadable):
-        notes.append(Note("info", "Only profiled tasks are in a history", _HOW_TO_BEGIN))
+        how = _HOW_TO_BEGIN_IN_AIRFLOW if record.orchestrator == "airflow" else _HOW_TO_BEGIN
+        notes.append(Note("info", "Only profiled tasks are in a history", how))
     if record.unreadable:
         first, why = next(iter(record.unreadable.items()))
         title = f"Skipped {counted(record.skipped, 'profile')} that could not be read"
@@ -159,7 +169,6 @@ _GROUP_COLUMNS: dict[str, Callable[[GroupSpent], str | None]] = {
     **SPENT_COLUMNS,
 }
 _STEP_COLUMNS: dict[str, Callable[[StepHistory], str | None]] = {
-    "Step": lambda step: step.name,
     **_GROUP_COLUMNS,
     "Est. saving a month": monthly_saving,
     "Changed": latest_change,

@@ -15,7 +15,7 @@ function overview() {
   const [steps, ...others] = HISTORY.tables;
   return [
     header(HISTORY, periodLinks()),
-    html("section", { class: "whole", "aria-label": "All steps together" }, tilesOf(HISTORY.tiles)),
+    html("section", { class: "whole", "aria-label": `${HISTORY.all_steps} together` }, tilesOf(HISTORY.tiles)),
     answer(HISTORY, costliest && fixOf(costliest)),
     HISTORY.notes.length > 0 && html("section", { class: "whole" }, HISTORY.notes.map(historyNote)),
     steps && titledTable(steps),
@@ -27,7 +27,7 @@ function overview() {
 
 function stepPage(step) {
   return [
-    header({ ...step, simulated: HISTORY.simulated }, html("a", { class: "aside", href: "#" }, "All steps")),
+    header({ ...step, simulated: HISTORY.simulated }, html("a", { class: "aside", href: "#" }, HISTORY.all_steps)),
     answer(step, tilesOf(step.tiles), fixOf(step)),
     trendsOf(step),
     step.amounts && html("section", { class: "gpus" }, sectionBody({ ...step.amounts, code: null })),
