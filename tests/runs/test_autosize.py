@@ -99,6 +99,12 @@ def test_a_step_that_waits_for_the_cpus_that_were_cut_gets_them_all_back(sign):
     assert [next_request(WRITTEN, [*GOOD, starved, *more])[2:4] for more in ([], [later])] == [(None, 4096)] * 2
 
 
+@pytest.mark.parametrize(("busy", "cores"), [(30, 1.5), (80, 2)])
+def test_a_gpu_that_idles_more_once_its_cpus_were_cut_gets_them_all_back(busy, cores):
+    slowed, later = sized(4, busy=busy, cores=cores), sized(5, SMALL._replace(cpus=None))
+    assert [next_request(WRITTEN, [*GOOD, slowed, *more])[2:4] for more in ([], [later])] == [(None, 4096)] * 2
+
+
 def test_a_retry_gets_the_written_request_and_the_profile_holds_both():
     assert resized(WRITTEN, SMALL.for_attempt(is_retry=True)) == replace(
         WRITTEN, autosize=Autosize("retry", 8, 32768, 3)

@@ -112,7 +112,11 @@ def _host_amount(requested: float | None, used: float | None, keep: KeepReason |
 
 
 def _cpus(recording: Recording, usage: Usage) -> Amount:
-    requested, host = recording.context.requested_cpus, usage.host
+    requested, host, autosize = recording.context.requested_cpus, usage.host, recording.context.autosize
+    written = (autosize and autosize.written_cpus) or 0
+    # Its use of the CPUs that autosize left does not show how many it wanted.
+    if host.may_starve_gpu and not usage.doubt and written > max(requested or 0, host.advised_cpus):
+        return Amount(requested, host.cpu_cores, written, written, "gpu-may-wait")
     if host.advised_cpus > (requested or 0):
         wanted = max(host.advised_cpus, with_host_margin(host.cpu_cores or 0))
         return Amount(requested, host.cpu_cores, wanted, wanted)
