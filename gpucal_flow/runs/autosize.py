@@ -25,7 +25,7 @@ def next_request(written: Context, earlier: Iterable[TaskSummary], *, last_run_i
     runs = by_run(tasks)
     since = [] if last_run_is_lost else list(itertools.takewhile(lambda run: not _ran_out(run), reversed(runs)))
     good = sum(map(is_good_run, since))
-    if good < MIN_GOOD_RUNS or (advice := recommend_from(tasks)) is None:
+    if good < MIN_GOOD_RUNS or (advice := recommend_from(tasks, in_force=True)) is None:
         outcome = "out-of-memory" if len(since) < len(runs) else "too-few-runs"
         is_explained = not all_runs or (outcome == "out-of-memory" and not since)
         return Resize(outcome, good, not_counted=None if is_explained else _why_not_counted(all_runs[-1], written))

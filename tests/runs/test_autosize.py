@@ -8,6 +8,7 @@ from gpucal_flow.model.autosize import Autosize
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recording import Context, Request
 from gpucal_flow.runs.autosize import next_request
+from gpucal_flow.sizing.advice.many_runs import recommend_from
 from gpucal_flow.sizing.advice.resize import NOT_COUNTED, OUTCOMES, Resize, explain, resized
 from tests.support.histories import GPU_OOM, RAM_OOM, task
 
@@ -103,6 +104,23 @@ def test_a_step_that_waits_for_the_cpus_that_were_cut_gets_them_all_back(sign):
 def test_a_gpu_that_idles_more_once_its_cpus_were_cut_gets_them_all_back(busy, cores):
     slowed, later = sized(4, busy=busy, cores=cores), sized(5, SMALL._replace(cpus=None))
     assert [next_request(WRITTEN, [*GOOD, slowed, *more])[2:4] for more in ([], [later])] == [(None, 4096)] * 2
+
+
+@pytest.mark.parametrize(
+    ("fourth", "code"),
+    [
+        ({}, "@resources(gpu=1, cpu=2, memory=4096)"),
+        ({"ram_gib": 3.9}, "@resources(gpu=1, cpu=2, memory=5120)"),
+        (KILLED, "@resources(gpu=1, cpu=2, memory=32768)"),
+        (RAM_OOM, "@resources(gpu=1, cpu=2, memory=32768)"),
+    ],
+    ids=["steady", "grown", "killed", "out of memory"],
+)
+def test_a_history_advises_on_the_written_request_and_not_on_the_cut_one(fourth, code):
+    cut = sized(4, **fourth)
+    advice = recommend_from([*GOOD, replace(cut, context=replace(cut.context, requests=GOOD[0].context.requests))])
+    assert (advice.requested.cpus, advice.requested.memory_mib, advice.is_a_change) == (8, 32768, True)
+    assert advice.code == code
 
 
 def test_a_retry_gets_the_written_request_and_the_profile_holds_both():

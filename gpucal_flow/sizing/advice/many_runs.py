@@ -50,10 +50,13 @@ class _Evidence:
     """Among the recent ones."""
 
 
-def recommend_from(tasks: Iterable[TaskSummary], *, simulated: bool = False) -> StepRecommendation | None:
+def recommend_from(
+    tasks: Iterable[TaskSummary], *, simulated: bool = False, in_force: bool = False
+) -> StepRecommendation | None:
     """The recommendation from the attempts of one step, in any order. None if none of them held a GPU.
 
-    Real and simulated runs are never mixed: only those of the kind that `simulated` names count.
+    Real and simulated runs are never mixed: only those of the kind that `simulated` names count. The advice replaces
+    the request that the user wrote or, with `in_force`, the one that autosize last made of it.
     """
     if not (runs := by_run(task for task in tasks if task.recommendation and task.simulated == simulated)):
         return None
@@ -64,12 +67,14 @@ def recommend_from(tasks: Iterable[TaskSummary], *, simulated: bool = False) -> 
     evidence = _Evidence(runs, recent, len(good))
     floors = {resource: floor for resource in _SHORTAGES if (floor := _floor(evidence, resource))}
     least = {resource: size for resource, (size, _) in floors.items()}
-    shm = _sized(latest, "shm_mib")
+    shm, autosize = _sized(latest, "shm_mib"), None if in_force else latest.context.autosize
+    cpus = (autosize and autosize.written_cpus) or _sized(latest, "cpus").requested
+    ram_gib = ((autosize and autosize.written_memory_mib) or 0) / _MIB_A_GIB or _sized(latest, "memory_mib").requested
     advice = Advice(
         gpus=_gpus(evidence, latest),
         gpu_memory_gib=_gpu_memory(evidence, latest, least.get("gpu_memory_gib", 0)),
-        cpus=_host_amount(evidence, latest, "cpus", 0),
-        ram_gib=_host_amount(evidence, latest, "memory_mib", least.get("memory_mib", 0)),
+        cpus=_host_amount(evidence, "cpus", cpus, 0),
+        ram_gib=_host_amount(evidence, "memory_mib", ram_gib, least.get("memory_mib", 0)),
         shm_gib=Amount(shm.requested, shm.used, least.get("shm_mib")),
         doubts=[] if good else _doubts(runs[-1]),
         cheaper=None,
@@ -131,9 +136,9 @@ def _gpu_memory(evidence: _Evidence, latest: TaskSummary, floor: float) -> Amoun
     return Amount(now.requested, _peak(shown), max(floor, *(size or 0 for size in wanted)) or None)
 
 
-def _host_amount(evidence: _Evidence, latest: TaskSummary, resource: str, floor: float) -> Amount:
+def _host_amount(evidence: _Evidence, resource: str, requested: float | None, floor: float) -> Amount:
     """The most that any recent run called for. The request stays while that is within reach of it, so it is steady."""
-    sized, requested = [_sized(task, resource) for task in evidence.recent], _sized(latest, resource).requested
+    sized = [_sized(task, resource) for task in evidence.recent]
     used = _peak(sized)
     sound = [one for one in sized if not one.task.doubts and one.used is not None] if evidence.good_runs else []
     wanted = max(floor, *(_wanted(one) for one in sized))
