@@ -117,8 +117,9 @@ def test_running_out_under_autosize_advises_no_less_than_was_written():
     assert task(1, **RAM_OOM, memory=4 * GIB, context={"autosize": autosize}).recommendation.memory_mib == 32 * GIB
 
 
-def test_a_kill_without_a_cause_holds_the_ram_until_a_good_run_follows():
-    tasks = runs({}, {"state": "interrupted"}, {})
+@pytest.mark.parametrize("error", [None, "exit code 137", "DataLoader worker (pid 7) is killed by signal: Killed."])
+def test_a_kill_without_a_cause_holds_the_ram_until_a_good_run_follows(error):
+    tasks = runs({}, {"state": "failed" if error else "interrupted", "error": error}, {})
     assert [advice.memory_mib / GIB for advice in after_each(tasks)] == [4, 32, 4]
 
 

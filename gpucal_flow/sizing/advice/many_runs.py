@@ -169,11 +169,16 @@ def _outgrew(one: _Sized, requested: float) -> bool:
 def _may_have_run_out(evidence: _Evidence) -> bool:
     """The kernel's OOM killer leaves no word, so a kill without a cause holds the RAM until a good run follows it."""
     for run in reversed(evidence.runs):
-        if any(task.state == "interrupted" and task.cause == "unknown" for task in last_attempts(run)):
+        if any(_was_killed(task) and task.cause == "unknown" for task in last_attempts(run)):
             return True
         if is_good_run(run):
             break
     return False
+
+
+def _was_killed(task: TaskSummary) -> bool:
+    """The task itself, or a process of its work."""
+    return task.state == "interrupted" or any(one.evidence.get("signature") == "sigkill" for one in task.findings)
 
 
 def _floor(evidence: _Evidence, resource: str) -> tuple[float, Reason] | None:
