@@ -8,7 +8,7 @@ from gpucal_flow.diagnosis.failure.retries import RetryVerdict, job_verdict, ret
 from gpucal_flow.model.conditions import NodeCondition
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.recording import Context
+from gpucal_flow.model.recording import Context, Event
 from gpucal_flow.result import judge
 from gpucal_flow.sizing.advice.resize import Resize, resized
 from tests.support import simulation
@@ -71,6 +71,20 @@ def test_running_out_of_memory_is_retried_only_if_the_next_try_has_more_of_it(er
 def test_a_kill_in_the_cgroup_stops_the_retries_only_if_a_process_of_this_task_died(error, state, expected):
     host = replace(simulation.recording().host, condition=NodeCondition(oom_kills=1))
     assert verdict(error, state=state, host=host) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "expected"),
+    [
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", "failed", "stop"),
+        ("RuntimeError: CUDA error: unspecified launch failure", "failed", "stop"),
+        ("ConnectionError: the bucket did not answer", "failed", "default"),
+        ("DistBackendError: NCCL error: ncclRemoteError", "failed", "default"),
+        (None, "interrupted", "default"),
+    ],
+)
+def test_an_xid_of_the_codes_stops_the_retries_only_if_the_error_is_cudas(error, state, expected):
+    assert verdict(error, state=state, events=[Event(10, "xid", "Xid 31", "GPU-simulated-0", 31)]) == expected
 
 
 def test_any_nodes_bad_hardware_is_retried_and_otherwise_any_nodes_sure_failure_stops_the_job():

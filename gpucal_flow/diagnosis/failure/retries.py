@@ -46,6 +46,8 @@ def _is_sure_to_repeat(failure: Finding, recording: Recording) -> bool:
     is_named = signature is not None and signature.cause == cause
     if cause == "host-out-of-memory":  # on a shared worker, the cgroup's count of kills may be of another task's
         return is_named or recording.state == "interrupted" or (signature is not None and signature.id in _DEATHS)
+    if cause == "application-xid":  # it may be another process's, or one that the work outlived
+        return signature is not None and (signature.cause == "kernel-error" or signature.id == "cuda-error")
     if cause in _NEED_THEIR_MESSAGE:
         return is_named
     return cause != "exception"  # which may as well be a download that timed out
