@@ -31,6 +31,8 @@ class Retry:
 
     def __init__(self, pathspec: str, attempt: int) -> None:
         self.profile: Profile | None = None
+        self.was_reported = False
+        """Whether that profile has been sent to `on_finding` and `export`. A killed attempt could not send its own."""
         self._error: Any = None
         self.verdict = RetryVerdict("default", "It left no profile, so your own retry policy holds.")
         try:
@@ -39,6 +41,7 @@ class Retry:
             if self.profile is None:
                 return
             recording = recording_of(self.profile)
+            self.was_reported = recording.state != "interrupted" or recording.context.attempt != attempt - 1
             self._error = task.exception if recording.state == "failed" else None
             nodes = (self.profile, *_other_nodes(pathspec, recording.context))
             verdict = job_verdict([retry_verdict(recording_of(node), node.findings) for node in nodes])

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from metaflow import Task, current
@@ -56,7 +57,10 @@ class WatchedTask:
             FunctionSink("the card", _card_writer(flow), is_live=True),
             FunctionSink("the GPU summary", lambda profile: _say(log_text(report_of(profile))), "inline"),
         ]
-        self._session = Session(options.settings, context, sinks, criteria)
+        settings = options.settings
+        if self.pointless_retry and self.pointless_retry.was_reported:
+            settings = replace(settings, on_finding=None, export=())
+        self._session = Session(settings, context, sinks, criteria)
         self._save: Callable[[dict[str, Any]], None] = self._set_on_the_flow
         self._watches_saving = self._body_ended = False
         self._error: BaseException | None = None

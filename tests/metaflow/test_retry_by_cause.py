@@ -26,7 +26,10 @@ def bodies(flow):
 
 def test_what_would_repeat_runs_once_and_the_rest_keeps_its_retries(driver, tmp_path):
     source = """
-    @gpu_profile_all(retry_by_cause=True)
+    def alert(finding, profile):
+        if finding.id == "failure-cause":
+            print(current.step_name, file=open("alerts", "a"), flush=True)
+    @gpu_profile_all(retry_by_cause=True, on_finding=alert)
     class F(FlowSpec):
         @retry(times=2)
         @resources(gpu=1)
@@ -50,6 +53,7 @@ def test_what_would_repeat_runs_once_and_the_rest_keeps_its_retries(driver, tmp_
     flow = Flow(tmp_path, FAILURES + source)
     output = flow.run(succeeds=False)
     assert bodies(flow) == ["start"] * 3 + ["caught", "end"]
+    assert (tmp_path / "alerts").read_text().split() == ["start"] * 2 + ["caught", "end"]
     assert "the GPU ran out of memory. That would repeat, so it is not run again" in output.split("Step failure")[1]
     assert "A retry can help" in output
     assert "your own retry policy holds" in output
