@@ -61,6 +61,7 @@ for _side, _layers in (("encoder", 3), ("decoder", 2)):
 NEARLY_EXACT = {
     "llama4_text": _LOCAL | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 2, "attention_chunk_size": 32},
     "ministral3": _GROUPED,
+    "mistral4": _LATENT,
     "granitemoe": _LOCAL,
     "olmo2": _GROUPED,
     "olmo3": _GROUPED | {"sliding_window": 32},

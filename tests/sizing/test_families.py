@@ -4,7 +4,7 @@ import pytest
 
 import gpucal_flow as gc
 from benchmarks.estimates import DATA
-from benchmarks.serving import DEEPSEEK, GEMMA_27B, GPT_OSS_120B, QWEN_397B, shape
+from benchmarks.serving import DEEPSEEK, GEMMA_27B, GPT_OSS_120B, LLAMA_8B, QWEN_30B, QWEN_397B, shape
 from gpucal_flow.sizing.memory.families import FAMILIES
 from tests.sizing import small_models
 
@@ -26,7 +26,17 @@ PUBLISHED = {
     "llama-3.1-70b-fp8": 70_553_706_496,
     "qwen3-235b-nvfp4": 235_093_634_560,
 }
+# mistralai/Mistral-Small-4-119B-2603: latent attention and experts, under the model type of its dense predecessors.
+MISTRAL_4 = shape("mistral4", 4096, 36, 32, 32, 12288, 131_072, moe_intermediate_size=2048, n_shared_experts=1)
+MISTRAL_4 |= {
+    "q_lora_rank": 1024,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
 OURS = [
+    ({"model_type": "mistral3", "text_config": MISTRAL_4, "vision_config": {}}, 119_401_298_944),
     (T5, 60_506_624),
     (VIT, 85_800_194),
     (WHISPER, 37_760_640),
@@ -39,7 +49,7 @@ OURS = [
     ),
 ]
 # What transformers has no class for.
-NOT_IN_TRANSFORMERS = {"qwen", "kimi_k2", "deepseek_ref", "minimax_m3"}
+NOT_IN_TRANSFORMERS = {"qwen", "kimi_k2", "deepseek_ref", "minimax_m3", "mimo_v2"}
 WITH_TOWERS = [name for name, family in FAMILIES.items() if family.tower]
 
 
@@ -54,6 +64,24 @@ def test_a_published_config_is_counted_within_a_hundredth_and_sized_for_every_me
 @pytest.mark.parametrize(("config", "built"), OURS, ids=[config["model_type"] for config, _ in OURS])
 def test_other_families_are_counted_within_a_thousandth(config, built):
     assert gc.estimate(config, method="inference", gpu="B200").parameters == pytest.approx(built, rel=0.001)
+
+
+def test_a_tower_is_added_to_the_language_model_that_the_config_names():
+    def tower(wrapper, text):
+        whole = gc.estimate({"model_type": wrapper, "text_config": text, "vision_config": {}}, gpu="B200")
+        assert not whole.rough
+        return whole.parameters - gc.estimate(text, gpu="B200").parameters
+
+    assert tower("mistral3", MISTRAL_4) == tower("mistral3", LLAMA_8B | {"model_type": "mistral"})
+    assert 0.4e9 < tower("kimi_k25", QWEN_30B) < 0.5e9
+
+
+def test_mimo_v2_is_near_the_size_of_its_checkpoint():
+    config = shape("mimo_v2", 6144, 70, 128, 8, 16384, 152_576, head_dim=192, v_head_dim=128, sliding_window=128)
+    config |= {"n_routed_experts": 384, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+    config |= {"moe_layer_freq": [0] + [1] * 69, "hybrid_layer_pattern": [0, 1, 1, 1, 1, 1, 1] * 10}
+    # XiaomiMiMo/MiMo-V2.5-Pro's files hold 1,023B values, with three layers for multi-token prediction.
+    assert gc.estimate(config, method="inference", gpu="B200").parameters == pytest.approx(1023.2e9, rel=0.003)
 
 
 def test_every_family_has_a_witness():

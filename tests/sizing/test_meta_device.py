@@ -44,6 +44,12 @@ def test_without_transformers_it_is_not_covered_and_no_typo_is_guessed(monkeypat
     assert "gpt_neox" not in str(refusal.value)
 
 
+def test_a_known_tower_before_an_unknown_language_model_has_no_formula(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(gc.GpucalError, match="'cohere2_moe' is not covered by formula"):
+        gc.estimate({"model_type": "mistral3", "text_config": LLAMA_8B | {"model_type": "cohere2_moe"}})
+
+
 @pytest.mark.xdist_group("transformers")
 @pytest.mark.usefixtures("in_this_process")
 class TestWithTransformers:

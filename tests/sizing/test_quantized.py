@@ -65,6 +65,19 @@ def test_each_matrix_is_in_the_format_that_the_checkpoint_gives_it(settings, exp
     assert weights_gib(QWEN_30B | {"quantization_config": settings}) == pytest.approx(bits / 8 / 2**30, abs=0.001)
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "keys"),
+    [
+        ("kimi_k25", {"quantization_config": {"config_groups": {"0": group(4, "int", 32)}}}),
+        ("qwen3_vl_moe", {"compression_config": {"config_groups": {"0": group(8, "float")}}}),
+        ("qwen3_vl_moe", {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}),
+    ],
+)
+def test_the_quantization_may_be_in_the_language_models_own_config(wrapper, keys):
+    nested = weights_gib({"model_type": wrapper, "text_config": QWEN_30B | keys})
+    assert nested == weights_gib(QWEN_30B | keys) < 0.6 * weights_gib(QWEN_30B)
+
+
 def test_the_file_beside_a_config_gives_the_weights_and_the_cache_their_types(tmp_path):
     (tmp_path / "a_config.json").write_text(json.dumps(LLAMA_8B))
     (tmp_path / "b_config.json").write_text(json.dumps(LLAMA_8B))

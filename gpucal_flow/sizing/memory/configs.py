@@ -14,9 +14,17 @@ from gpucal_flow.util.errors import GpucalError
 _WITHOUT_LOGITS = ("Classification", "QuestionAnswering", "MultipleChoice")
 
 
-def architecture_of(name: str, config: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
+def family_of(name: str, config: Mapping[str, Any]) -> Family | None:
+    """The formula's traits, or None without one. A tower may be put before a language model of any type."""
+    family, text = FAMILIES.get(name), config.get("text_config")
+    inner = str(text.get("model_type") or name).strip().lower() if isinstance(text, dict) else name
+    if family is None or inner in (name, f"{name}_text"):
+        return family
+    return replace(FAMILIES[inner], tower=family.tower) if inner in FAMILIES else None
+
+
+def architecture_of(name: str, family: Family, config: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     """The architecture, and what the user should know about how the config was read."""
-    family = FAMILIES[name]
     keys = Keys(family.implied | text_keys(config), family.defaults)
     if feed_forward := str(keys.get("feed_forward_proj", "")):  # T5's name for the gate and the activation
         gated, activation = feed_forward.startswith("gated-"), feed_forward.replace("gated-gelu", "gelu_new")

@@ -122,6 +122,11 @@ _DEEPSEEK_4 = Family(
     experts=True,
     modules=Modules(attention="attn", experts="ffn.experts", shared_expert="ffn.shared_experts"),
 )
+_MIMO = Family(
+    traits={"needs_eager": True},
+    keys_by_layer_type={"sliding_attention": {"num_key_value_heads": "swa_num_key_value_heads"}},
+    experts=True,
+)
 _BERT = Family(
     traits=_CLASSIC | _ENCODER | {"dropout": True},
     defaults={"max_position_embeddings": 512, "type_vocab_size": 2},
@@ -142,6 +147,7 @@ FAMILIES = {
     "mistral": _MISTRAL,
     "ministral3": _MISTRAL,
     "mistral3": replace(_MISTRAL, tower="pixtral"),
+    "mistral4": replace(_DEEPSEEK, defaults=_experts(128, 4)),
     "mixtral": replace(
         _MISTRAL, experts=True, defaults=_experts(8, 2, num_key_value_heads=8), keys=_SAME_WIDTH, modules=_SPARSE_BLOCK
     ),
@@ -201,11 +207,8 @@ FAMILIES = {
     "minimax_m3": Family(
         qk_norm="head", experts=True, keys={"intermediate_size": "dense_intermediate_size"}, modules=_SPARSE_BLOCK
     ),
-    "mimo_v2_flash": Family(
-        traits={"needs_eager": True},
-        keys_by_layer_type={"sliding_attention": {"num_key_value_heads": "swa_num_key_value_heads"}},
-        experts=True,
-    ),
+    "mimo_v2": _MIMO,
+    "mimo_v2_flash": _MIMO,
     "laguna": Family(qk_norm="head", experts=True, defaults={"first_k_dense_replace": 1}, modules=_QWEN_MODULES),
     "nemotron_h": Family(
         traits={"gated": False},

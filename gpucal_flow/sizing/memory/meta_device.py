@@ -17,6 +17,7 @@ from gpucal_flow.sizing.memory import child, mixers
 from gpucal_flow.sizing.memory.architecture import Architecture, Attention, Cache, Layer, Linear
 from gpucal_flow.sizing.memory.config_keys import MAX_LAYERS, Keys
 from gpucal_flow.sizing.memory.configs import text_keys
+from gpucal_flow.sizing.memory.families import FAMILIES
 from gpucal_flow.util.errors import GpucalError
 
 # Importing torch and transformers takes most of it. The largest models are built in a few seconds.
@@ -49,12 +50,14 @@ class Weight(NamedTuple):
 
 def architecture_of(name: str, config: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     """The architecture and notes on it, from building the model in another process, where nothing can be fetched."""
+    text = text_keys(config)
     if not all(sys.modules.get(package) or _is_installed(package) for package in ("torch", "transformers")):
+        uncovered = str(text["model_type"]) if name in FAMILIES else name  # a known tower before another model
         raise GpucalError(
-            f"model type {name[:60]!r} is not covered by formula. With transformers and torch installed, any model "
-            "that transformers has is sized: pip install transformers torch"
+            f"model type {uncovered[:60]!r} is not covered by formula. With transformers and torch installed, any "
+            "model that transformers has is sized: pip install transformers torch"
         )
-    Keys(text_keys(config)).size("num_hidden_layers", 1, highest=MAX_LAYERS)
+    Keys(text).size("num_hidden_layers", 1, highest=MAX_LAYERS)
     request = json.dumps({**config, "model_type": name}, default=str).encode()
     try:
         return from_shapes(name, child.ask("meta_worker", request, TIMEOUT_S, what="the build", HF_HUB_OFFLINE="1"))

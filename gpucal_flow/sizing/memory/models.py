@@ -65,10 +65,12 @@ def _of_config(name: str, config: Mapping[str, Any], quant_config: Mapping[str, 
     if not isinstance(model_type, str):
         raise GpucalError("it names no model_type, so it is not a Hugging Face model's config")
     model_type = model_type.strip().lower()
-    has_formula = model_type in FAMILIES
-    architecture, notes = (configs if has_formula else meta_device).architecture_of(model_type, config)
+    if family := configs.family_of(model_type, config):
+        architecture, notes = configs.architecture_of(model_type, family, config)
+    else:
+        architecture, notes = meta_device.architecture_of(model_type, config)
     try:
-        return Model(name, as_stored(architecture, config, quant_config), notes, is_rough=not has_formula)
+        return Model(name, as_stored(architecture, config, quant_config), notes, is_rough=not family)
     except GpucalError as error:
         raise GpucalError(f"{'quantization_config' if quant_config is None else _QUANT_CONFIG}: {error}") from None
 
@@ -157,9 +159,9 @@ def _of_size(name: str, parameters: float) -> Model:
         "vocab_size": min(128_256, int(parameters / 4 / width)),
         "tie_word_embeddings": parameters < 5e9,
     }
-    narrowest, _ = configs.architecture_of("llama", config | {"intermediate_size": 1})
+    narrowest, _ = configs.architecture_of("llama", FAMILIES["llama"], config | {"intermediate_size": 1})
     mlp_width = 1 + int(parameters - narrowest.parameters) // (3 * width * heads)
-    shape, _ = configs.architecture_of("llama", config | {"intermediate_size": mlp_width})
+    shape, _ = configs.architecture_of("llama", FAMILIES["llama"], config | {"intermediate_size": mlp_width})
     shape = replace(
         shape, family="generic", other_parameters=shape.other_parameters + int(parameters) - shape.parameters
     )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gpucal_flow.sizing.memory.architecture import Architecture, Linear
 from gpucal_flow.sizing.memory.choices import QUANTIZATIONS
 from gpucal_flow.sizing.memory.config_keys import Keys
+from gpucal_flow.sizing.memory.configs import text_keys
 from gpucal_flow.util.errors import GpucalError
 
 # Real checkpoints list up to three patterns for each layer.
@@ -83,8 +84,9 @@ Rule = tuple[_QuantizedModules | None, Format]
 
 def as_stored(model: Architecture, config: Mapping[str, Any], modelopt: Mapping[str, Any] | None) -> Architecture:
     """The architecture with its stored quantisation. `modelopt` is the content of hf_quant_config.json."""
-    settings = config.get("quantization_config") or config.get("compression_config")
-    settings = {"expert_dtype": config.get("expert_dtype"), **settings} if isinstance(settings, dict) else None
+    text = text_keys(config)
+    settings = config.get("quantization_config") or text.get("quantization_config") or text.get("compression_config")
+    settings = {"expert_dtype": text.get("expert_dtype"), **settings} if isinstance(settings, dict) else None
     if modelopt is not None:
         settings = {"quant_method": "modelopt", **modelopt}
     if settings is None:
