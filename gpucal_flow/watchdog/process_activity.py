@@ -14,7 +14,7 @@ from gpucal_flow.watchdog import stack_requests
 from gpucal_flow.watchdog.evidence import Place
 from gpucal_flow.watchdog.stack_requests import Answer
 from gpucal_flow.watchdog.task_processes import TaskProcesses, stat_of
-from gpucal_flow.watchdog.waiting import collective_in, is_parked, records_of, state_of
+from gpucal_flow.watchdog.waiting import collective_in, is_a_worker, is_on_a_socket, is_parked, records_of, state_of
 from gpucal_flow.workload.boot.gpucal_stacks import WITH_COLLECTIVES, our_threads
 
 # Polling, heartbeats and logging stay well below these rates. CPU time comes in ticks of 10 ms, so a rate needs a span.
@@ -26,8 +26,6 @@ _MIN_UNANSWERED = 2
 # A DataLoader's wait wakes every 5 s. A thread that wakes far more often may launch kernels in between.
 _MIN_WAKES_S = 1.0
 RECORDER_S = 3.0
-# Where a thread wakes because data has come. The kernel's count of bytes read leaves out recv(2).
-_NETWORK = ("/socket.py", "/ssl.py", "/asyncio/base_events.py")
 _OWN_CPU, _CHILDRENS_CPU, _RESIDENT = slice(11, 13), slice(13, 15), 21
 
 
@@ -82,6 +80,9 @@ class SeenProcess:
     unanswered: int = 0
     threads: dict[int | None, _Thread] = field(default_factory=dict)
     has_moved: bool = False
+    workers_wakes: dict[int, int] = field(default_factory=dict)
+    """By the kernel's id, of the threads on a socket that its main thread waits for."""
+    workers_have_received: bool = False
     is_asleep: bool = False
     """Its main thread has not run since the last look."""
     recorded: RankState | None = None
@@ -115,11 +116,14 @@ class SeenProcess:
         return bool(self.answer or self.unanswered)
 
     def is_receiving(self, used: _Counters) -> bool:
-        """Whether its main thread is in a slow download, or makes one request after another."""
+        """Whether it is in a slow download, or makes one request after another.
+
+        The kernel's count of bytes read leaves out recv(2), so a thread that wakes on a socket is taken to receive.
+        """
         if self.answer is None:
             return False
-        is_on_a_socket = any(place.path.endswith(_NETWORK) for place in self.answer.main[:2])
-        return bool(used.main_thread_read_bytes or (is_on_a_socket and used.main_thread_wakes))
+        has_woken = used.main_thread_wakes and is_on_a_socket(self.answer.main)
+        return bool(used.main_thread_read_bytes or has_woken or self.workers_have_received)
 
 
 class ProcessActivity:
@@ -183,7 +187,7 @@ class ProcessActivity:
             for pid, parent in parents.items()
         }
         answers = stack_requests.ask(parents, timeout_s) if self._reads_stacks else {}
-        moved_s = {pid: _note(self.processes[pid], answer, now_s) for pid, answer in answers.items()}
+        moved_s = {pid: _note(pid, self.processes[pid], answer, now_s) for pid, answer in answers.items()}
         self._saw(stack_s=max(moved_s.values(), default=-math.inf))
         usage, span_s = self._usage(), now_s - self._span_began_s
         if self.looks:
@@ -261,8 +265,10 @@ class ProcessActivity:
         return False
 
 
-def _note(process: SeenProcess, answer: Answer | None, now_s: float) -> float:
+def _note(pid: int, process: SeenProcess, answer: Answer | None, now_s: float) -> float:
     """Returns when it moved, if it has."""
+    before, process.workers_wakes = process.workers_wakes, _workers_wakes(pid, answer) if answer else {}
+    process.workers_have_received = any(wakes > before.get(tid, wakes) for tid, wakes in process.workers_wakes.items())
     if answer is None:
         process.unanswered += 1
         return -math.inf
@@ -276,6 +282,16 @@ def _note(process: SeenProcess, answer: Answer | None, now_s: float) -> float:
     if process.has_moved:
         process.recorded = None
     return now_s if was_held else max(moved_s.values())
+
+
+def _workers_wakes(pid: int, answer: Answer) -> dict[int, int]:
+    stacks = {tid: answer.others.get(ident, ()) for ident, tid in answer.native_ids.items()}
+    tids = [tid for tid, stack in stacks.items() if is_on_a_socket(stack) and is_a_worker(stack)]
+    return {tid: _wakes(pid, tid) for tid in tids} if tids and is_parked(answer.main) else {}
+
+
+def _wakes(pid: int, tid: int) -> int:
+    return int(sum(read_table(f"/proc/{pid}/task/{tid}/status", "voluntary_ctxt_switches").values()))
 
 
 def _usage(pid: int, answer: Answer | None) -> _Counters | None:
@@ -293,6 +309,6 @@ def _usage(pid: int, answer: Answer | None) -> _Counters | None:
         sum(sum(read_table(f"/proc/{part}/io", "rchar|wchar").values()) for part in parts),
         main_thread.get("rchar", 0),
         main_thread.get("wchar", 0),
-        sum(read_table(f"/proc/{pid}/status", "voluntary_ctxt_switches").values()),
+        _wakes(pid, pid),
         int(stat[_RESIDENT]) * os.sysconf("SC_PAGE_SIZE"),
     )

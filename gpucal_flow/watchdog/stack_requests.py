@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpucal_flow.watchdog.evidence import Place
 from gpucal_flow.watchdog.task_processes import stat_of
@@ -34,6 +34,8 @@ class Answer:
     holds_gil: bool
     """It took faulthandler's handler to get this."""
     our_threads: tuple[int, ...] = ()
+    native_ids: dict[int, int] = field(default_factory=dict)
+    """By the id of each of `threading`'s threads, the kernel's."""
 
 
 def ask(pids: Iterable[int], timeout_s: float, request: bytes = protocol.STACKS) -> dict[int, Answer | None]:
@@ -125,9 +127,9 @@ class StackFile:
         main = threads.pop(self.main_ident, ())
         others = {ident: places for ident, places in threads.items() if places and not _is_ours(places)}
         ours = tuple(map(int, re.findall(rb"OUR_THREAD=([0-9]{1,9})", facts)))
-        return Answer(
-            main, others, facts_in(facts.decode(errors="replace")), records, protocol.FACTS not in content, ours
-        )
+        ids = {int(ident): int(tid) for ident, tid in re.findall(rb"THREAD_([0-9]{1,20})=([0-9]{1,9})", facts)}
+        holds_gil = protocol.FACTS not in content
+        return Answer(main, others, facts_in(facts.decode(errors="replace")), records, holds_gil, ours, ids)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:

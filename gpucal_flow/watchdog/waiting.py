@@ -35,6 +35,21 @@ _WAITING_LINE = re.compile(
     r"(?i)with [\w.]*(?<![bc])(lock|mutex)(_\w+)?:"
     r"|([\w.]+ = )?(\w[\w.]*\.(acquire|std(in|out)\.read\w*)|os\.read)\([^()]*\)"
 )
+# Where a thread wakes because data has come. httpx, for one, calls `recv` itself, which has no frame.
+_NETWORK = ("/socket.py", "/ssl.py", "/asyncio/base_events.py")
+_RECEIVING_LINE = re.compile(r"\.recv(_into|from)?\(")
+_THREAD_POOLS = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
+
+
+def is_on_a_socket(stack: Sequence[Place]) -> bool:
+    if any(place.path.endswith(_NETWORK) for place in stack[:2]):
+        return True
+    return any(_RECEIVING_LINE.search(source_text(place.path, place.line) or "") for place in stack[:1])
+
+
+def is_a_worker(stack: Sequence[Place]) -> bool:
+    """Whether the thread is a pool's or runs the user's code. A library's own may only send heartbeats."""
+    return any(place.path.endswith(_THREAD_POOLS) or frame_of(place).is_users for place in stack)
 
 
 def is_parked(stack: Sequence[Place]) -> bool:

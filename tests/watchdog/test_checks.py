@@ -223,6 +223,36 @@ def test_what_the_processes_show_outranks_a_reading_of_work(job, reading, case, 
     assert (stuck.until(370).stopped_on, stuck.finding().evidence.get("culprit_ranks")) == ("hang", culprits)
 
 
+ON_A_SOCKET = ("socket.py", "readinto")
+IN_A_POOL = at(0, ON_A_SOCKET, ("concurrent/futures/thread.py", "_worker"))[:-1]
+
+
+@pytest.mark.parametrize(
+    ("main", "thread", "wakes", "is_hung"),
+    [
+        (ON_A_QUEUE, always(at(3, ON_A_SOCKET)), int, False),
+        (ON_A_QUEUE, always(IN_A_POOL), int, False),
+        (ON_A_QUEUE, always(IN_A_POOL), always(7), True),
+        (ON_A_QUEUE, always(at(0, ON_A_SOCKET)[:-1]), int, True),
+        (ON_A_QUEUE, lambda t_s: at(3) if t_s % 100 else at(3, ON_A_SOCKET), int, True),
+        (at(7), always(IN_A_POOL), int, True),
+    ],
+    ids=["the user's", "a library's pool", "stalled", "a library's listener", "a heartbeat", "not waited for"],
+)
+def test_requests_on_threads_are_progress_while_the_main_thread_waits(job, monkeypatch, main, thread, wakes, is_hung):
+    task = job([always(IDLE)], [always(main)])
+    task.answer = lambda pid: Answer(main, {1: thread(task.t_s)}, {}, [], False, native_ids={1: 11})
+    monkeypatch.setattr(process_activity, "_wakes", lambda pid, tid: wakes(task.t_s))
+    assert task.until(400).is_hung is is_hung
+
+
+@pytest.mark.parametrize(("line", "is_hung"), [("return self._sock.recv(size)", False), ("time.sleep(1)", True)])
+def test_a_client_that_calls_recv_itself_is_receiving_when_it_wakes(job, tmp_path, line, is_hung):
+    (source := tmp_path / "client.py").write_text(line)
+    stack = (Place(str(source), 1, "read"), *at(7))
+    assert job([], [always(stack)], lambda t_s: {"main_thread_wakes": t_s}).until(400).is_hung is is_hung
+
+
 def test_a_rank_that_polls_while_its_peers_wait_is_the_culprit(job):
     stacks, pending = [always(at(8)), looping, always(at(8))], dict.fromkeys((0, 2), always(5))
     stuck = job([always(SPIN)], stacks, [a_core, asleep, a_core], pending=pending, stop_on=("hang",))

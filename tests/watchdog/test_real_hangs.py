@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -203,6 +205,27 @@ def test_a_stopped_command_exits_with_124_and_leaves_no_process():
     assert (profile["status"], profile["state"], profile["stopped_on"]) == ("fail", "failed", "hang")
     assert found(profile, "failure-cause")["evidence"]["cause"] == "hang"
     assert lines_of(profile) == [([], worker), ([], parent)]
+
+
+def test_a_pool_of_slow_requests_has_hung_only_once_the_answers_stop():
+    (line,) = script("""
+        import socket
+        from concurrent.futures import ThreadPoolExecutor
+        def fetch(_):
+            link.recv(1)  # here
+        (link := socket.socket(socket.AF_UNIX)).connect("server")
+        list(ThreadPoolExecutor(1).map(fetch, range(99)))
+    """)
+    command = [*RUN, "--hang-after", "1.5", "--no-torch", "--", sys.executable, "work.py"]
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("server")
+        server.listen()
+        with started(*command), server.accept()[0] as link:
+            for _ in range(30):
+                link.send(b"x")
+                time.sleep(0.1)
+            assert f"work.py:{line}" not in log()
+            wait_for(lambda: f"1 thread at work.py:{line}" in log(), 60)
 
 
 def test_an_idle_command_that_is_not_python_is_stopped():

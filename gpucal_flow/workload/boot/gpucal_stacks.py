@@ -15,6 +15,10 @@ import faulthandler
 import os
 import sys
 
+TYPE_CHECKING = False  # `typing` would add milliseconds to the start of every child
+if TYPE_CHECKING:
+    from threading import Thread
+
 NAME = "gpucal-stacks"
 """The file's name goes on with the ids of our thread and of the work's."""
 STACKS, WITH_COLLECTIVES = b"S\n", b"C\n"
@@ -160,14 +164,19 @@ def _facts() -> str:
     except Exception:  # noqa: BLE001 - not imported, half imported, or not initialised
         pass
     words = [*facts.items(), *(("OUR_THREAD", tid) for tid in our_threads())]
+    words += [(f"THREAD_{thread.ident}", thread.native_id) for thread in _threads()]
     return " ".join(f"{name}={value}" for name, value in words if str(value).isdecimal())
 
 
 def our_threads() -> list[int]:
     """The kernel's ids of gpucal's threads, if this process has a Session, whose own reading and writing is no work."""
-    threads = sys.modules["threading"].enumerate() if hasattr(sys.modules.get("threading"), "enumerate") else []
+    threads = _threads()
     has_session = any(thread.name == "gpucal-watchdog" for thread in threads)
-    return [thread.native_id for thread in threads if has_session and thread.name.startswith("gpucal")]
+    return [thread.native_id or 0 for thread in threads if has_session and thread.name.startswith("gpucal")]
+
+
+def _threads() -> list[Thread]:
+    return sys.modules["threading"].enumerate() if hasattr(sys.modules.get("threading"), "enumerate") else []
 
 
 def _flight_records() -> bytes:
