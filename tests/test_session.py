@@ -98,6 +98,13 @@ def test_a_timeouts_clock_stops_while_we_tidy_up_and_then_goes_on():
         signal.setitimer(signal.ITIMER_REAL, *before)
 
 
+def test_a_flows_other_steps_load_no_rules_and_no_monitor():
+    code = "import sys; from gpucal_flow import gpu_profile; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "gpucal_flow.metaflow.wrappers" in loaded
+    assert not {"gpucal_flow.result", "gpucal_flow.session", "gpucal_flow.monitor.supervisor"} & set(loaded)
+
+
 def test_a_profiled_task_imports_only_the_standard_library(driver):
     code = """import sys
 before = set(sys.modules)

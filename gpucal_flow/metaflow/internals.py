@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from metaflow import current
 
 from gpucal_flow.report.page import render_page
-from gpucal_flow.result import CardText
 from gpucal_flow.storage.metaflow_tasks import CARD_TYPE
+
+if TYPE_CHECKING:
+    from gpucal_flow.result import CardText
 
 MOVED = (AttributeError, ImportError, LookupError, StopIteration, TypeError)
 """What it looks like when a release has changed one of these names."""
@@ -42,7 +44,7 @@ class DirectCard:
         # Otherwise a task that succeeds starts two more interpreters, to draw what we have already drawn.
         self._decorator.card_creator = _NoCardProcesses()
 
-    def write(self, card: CardText) -> None:
+    def write(self, card: "CardText") -> None:
         token = "live" if card.is_live else "final"
         data, store = card.json, self._store
         self.write_page(render_page(data, reload_token=token))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from metaflow import UserStepDecorator
 from metaflow.exception import MetaflowException
@@ -10,8 +10,10 @@ from metaflow.exception import MetaflowException
 from gpucal_flow.metaflow import internals
 from gpucal_flow.metaflow.launch_hooks import LaunchHook
 from gpucal_flow.metaflow.options import parse_options
-from gpucal_flow.metaflow.watched_task import WatchedTask
 from gpucal_flow.util.errors import describe, warn
+
+if TYPE_CHECKING:
+    from gpucal_flow.metaflow.watched_task import WatchedTask
 
 
 class GpuCheckFailed(MetaflowException):
@@ -21,7 +23,7 @@ class GpuCheckFailed(MetaflowException):
 class GpuWatch(UserStepDecorator):
     """Added by @gpu_profile. Only a check that the user asked for can change the step's outcome."""
 
-    task: ClassVar[WatchedTask | None] = None
+    task: ClassVar["WatchedTask | None"] = None
     """A process runs one task."""
 
     def init(self, **kwargs: Any) -> None:
@@ -33,6 +35,9 @@ class GpuWatch(UserStepDecorator):
         requested, resize = kwargs.pop("requested", {}), kwargs.pop("resize", None)
         options, reason = parse_options((), kwargs), None
         try:
+            # Only here: `flow.py run` and every step without a profile import this file too.
+            from gpucal_flow.metaflow.watched_task import WatchedTask
+
             GpuWatch.task = task = WatchedTask(flow, options, requested, resize)
             reason = task.begin()
             if retry := task.pointless_retry:

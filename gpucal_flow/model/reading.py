@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpucal_flow.model.conditions import GpuCondition, NodeCondition
-from gpucal_flow.model.recording import Device, Driver, Event, Host
+from gpucal_flow.model.hardware import Device, Driver, Event, Host
 
 HOST = "host"
 

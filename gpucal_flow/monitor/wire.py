@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpucal_flow.model.conditions import NodeCondition
+from gpucal_flow.model.hardware import Event, Host
 from gpucal_flow.model.plain import from_plain, to_plain
 from gpucal_flow.model.reading import CallTimes, Inspection, Inventory, Message, Reading, Topology
-from gpucal_flow.model.recording import Event, Host
 
 ANY = "*"
 STOP, LOAD_BEGINS = b"S", b"L"

@@ -1,7 +1,6 @@
 """One offline HTML page: our script and style, and a payload as inert JSON."""
 
 import functools
-import html
 import json
 from pathlib import Path
 
@@ -40,6 +39,8 @@ def render_page(
 
 def framed(page: str) -> str:
     """For a notebook: in a frame, so that the page's style and the notebook's leave each other alone."""
+    import html  # a task does not pay for its table of entities
+
     style = "width:100%;height:760px;border:0"
     return f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" style="{style}"></iframe>'
 

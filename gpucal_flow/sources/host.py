@@ -5,9 +5,9 @@ import platform
 import shutil
 from pathlib import Path
 
+from gpucal_flow.model.hardware import Host
 from gpucal_flow.model.metrics import HOST_METRICS
 from gpucal_flow.model.reading import HOST, Reading
-from gpucal_flow.model.recording import Host
 from gpucal_flow.sources.cgroup import Cgroup
 from gpucal_flow.sources.host_memory import TreeMemory
 from gpucal_flow.sources.process_tree import ProcessTree, is_count, read_table, read_text

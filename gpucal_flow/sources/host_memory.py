@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpucal_flow.model.hardware import Host
 from gpucal_flow.model.metrics import SLOW_S
-from gpucal_flow.model.recording import Host
 from gpucal_flow.sources.process_tree import ProcessStat, read_table
 
 # To give PSS the kernel walks every page of every process. That may take this share of a core, after a first burst.

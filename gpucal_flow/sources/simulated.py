@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpucal_flow.model.conditions import GpuCondition
+from gpucal_flow.model.hardware import Device, Driver, Event
 from gpucal_flow.model.metrics import THROTTLE_REASONS
 from gpucal_flow.model.reading import Inspection, Inventory, Message, Reading, Topology
-from gpucal_flow.model.recording import Device, Driver, Event
 
 # An H100 80GB as nvidia-smi reports one.
 _TOTAL_MIB, _RESERVED_MIB, _IDLE_W, _LIMIT_W, _BOOST_MHZ, _LIMIT_C = 81559, 480, 70, 700, 1980, 87

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import NamedTuple
 
+from gpucal_flow.model.hardware import Driver
 from gpucal_flow.model.reading import Inventory, Message
-from gpucal_flow.model.recording import Driver
 from gpucal_flow.sources.base import Environment, Source
 from gpucal_flow.sources.node import system_root
 from gpucal_flow.util.errors import describe

@@ -1,6 +1,5 @@
 """Checks on what a caller gives us. Each error names the argument."""
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -65,6 +64,8 @@ def require_known(kind: str, names: Iterable[object], known: Collection[str]) ->
     """Refuse the first unknown name, with the nearest valid choice."""
     for name in names:
         if name not in known:
+            import difflib  # a task with no wrong name does not pay for it
+
             nearest = difflib.get_close_matches(str(name), known, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
             raise GpucalError(f"unknown {kind} {name!r}; {hint}")

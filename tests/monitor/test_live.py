@@ -62,4 +62,4 @@ def test_the_sampler_loads_nothing_that_keeps_judges_or_draws_a_history():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     ours = {name.removeprefix("gpucal_flow.") for name in loaded if name.startswith("gpucal_flow.")}
     assert {name.partition(".")[0] for name in ours} == {"model", "monitor", "processes", "sources", "util", "version"}
-    assert not ours & {"model.recorder", "model.history", "model.tallies", "monitor.supervisor"}
+    assert not ours & {"model.recorder", "model.recording", "model.history", "model.tallies", "monitor.supervisor"}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from gpucal_flow.model.hardware import Device, Driver, Event, device_label
 from gpucal_flow.model.metrics import GPU_METRICS, GPU_TALLIES
 from gpucal_flow.model.reading import Inspection, Inventory, Message, Reading, Topology
-from gpucal_flow.model.recording import Device, Driver, Event, device_label
 from gpucal_flow.sources.amd import kfd
 from gpucal_flow.sources.amd.card import SysfsCard
 from gpucal_flow.sources.amd.smi import Described, ask_smi

@@ -6,8 +6,8 @@ from typing import Any
 
 import pynvml
 
+from gpucal_flow.model.hardware import Device, Event, device_label
 from gpucal_flow.model.metrics import GPU_METRICS
-from gpucal_flow.model.recording import Device, Event, device_label
 from gpucal_flow.sources import visibility
 from gpucal_flow.sources.base import Environment, Unreadable
 from gpucal_flow.sources.nvml.calls import MIB, Calls, text

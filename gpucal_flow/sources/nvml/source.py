@@ -7,9 +7,9 @@ from typing import Any
 
 import pynvml
 
+from gpucal_flow.model.hardware import Driver, Event
 from gpucal_flow.model.metrics import METRICS, UNDER_LOAD_PCT
 from gpucal_flow.model.reading import Inspection, Inventory, Message, Reading
-from gpucal_flow.model.recording import Driver, Event
 from gpucal_flow.sources import visibility
 from gpucal_flow.sources.base import Environment, Unreadable
 from gpucal_flow.sources.nvml.calls import Calls, text
