@@ -37,6 +37,15 @@ def test_300_watts_for_330_seconds_are_27_5_watt_hours_on_one_gpu(name):
     assert round(profile.devices[0].energy_j / 3600, 1) == 27.5
 
 
+@pytest.mark.parametrize(
+    ("other", "is_ambiguous"),
+    [("L40S,\N{NO-BREAK SPACE}46068\N{NO-BREAK SPACE}MiB", False), ("L40S, 46068MiB", False), ("L4, 23034 MiB", True)],
+)
+def test_spacing_does_not_make_a_second_kind_of_card(opened, other, is_ambiguous):
+    rows = [(poll, f"{other if poll == 7 else 'L40S, 46068 MiB'}, 300") for poll in range(20)]
+    assert facts(opened("name, memory.total, power.draw", rows)) == (1, is_ambiguous)
+
+
 @pytest.mark.parametrize(("every_s", "late_s"), [(0.1, 3), (5, 20), (60, 200)])
 def test_a_late_poll_stands_for_the_time_since_the_last(opened, every_s, late_s):
     rows = [(poll * every_s + (late_s - every_s) * (poll > 20), "0, 300") for poll in range(40)]

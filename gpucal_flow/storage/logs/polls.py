@@ -72,7 +72,9 @@ def _cards_differ(entries: list[LogEntry]) -> bool:
     def cells(role: str) -> Iterator[str]:
         return (entry.cells[entry.layout.columns[role].place] for entry in entries if role in entry.layout.columns)
 
-    return any(len({cell for cell in cells(role) if any(map(str.isdigit, cell))}) > 1 for role in _FIXED)
+    return any(
+        len({"".join(cell.split()) for cell in cells(role) if any(map(str.isdigit, cell))}) > 1 for role in _FIXED
+    )
 
 
 def _each_has_a_header(groups: list[list[LogEntry]]) -> bool:
