@@ -27,6 +27,13 @@ def test_it_vouches_neither_for_the_driver_nor_for_the_gpus_health():
     assert all(message.endswith("not in the log.") for message in unchecked)
 
 
+@pytest.mark.parametrize(("every_s", "polls", "offers"), [(60, 3, False), (3600, 4, False), (60, 30, True)])
+def test_readings_too_few_for_a_diagnosis_offer_no_cheaper_gpu(tmp_path, every_s, polls, offers):
+    rows = "".join(f"{poll * every_s}, 0, NVIDIA L40S, 80, 9000\n" for poll in range(polls))
+    (tmp_path / "log").write_text("time, index, name, utilization.gpu, memory.used\n" + rows)
+    assert bool(gc.load(tmp_path / "log").to_dict()["recommendation"]["cheaper_gpu"]) == offers
+
+
 def test_a_fault_that_it_does_show_is_the_verdict(tmp_path):
     (tmp_path / "log").write_text((LOGS / "late-polls.csv").read_text() + "GPU0: GPU is lost\n")
     assert health_tile(gc.load(tmp_path / "log")).value == "fail"

@@ -44,7 +44,7 @@ DOUBTS: dict[Doubt, str] = {
     "unread": "the GPU's memory was not read",
     "preallocated": "the card seems to be preallocated, as by JAX, TensorFlow or vLLM",
     "partial": "this run saw only a part of what was requested",
-    "short": "the run was too short to show its peak",
+    "short": "the run was too short, or read too seldom, to show its peak",
     "leak": "its memory was still growing",
 }
 # These say nothing against the count of GPUs that worked.
@@ -173,6 +173,8 @@ def _doubts(recording: Recording, findings: Sequence[Finding], devices: Sequence
     is_curable = reason in _CURABLE if reason else is_fragmented
     is_vllms = failure.get("signature") in _VLLM_SETTINGS
     is_one_slurm_task = context.scheduler == "slurm" and (context.task_count or 1) > 1
+    has_few_readings = any(finding.id == "too-short" for finding in findings)
+    is_short = has_few_readings or not _is_long_enough(body_end_s(recording), training, devices)
     signs: dict[Doubt, object] = {
         "gpu-memory-settings": cause == "gpu-out-of-memory" and (is_curable or is_vllms),
         "gpu-out-of-memory": cause == "gpu-out-of-memory",
@@ -184,7 +186,7 @@ def _doubts(recording: Recording, findings: Sequence[Finding], devices: Sequence
         "unread": not training.peak_allocated_mib and None in memories,
         "preallocated": any(memory and memory.seems_preallocated for memory in memories),
         "partial": is_one_slurm_task or (context.requested_gpus or 0) > len(recording.devices),
-        "short": not context.calibrated and not _is_long_enough(body_end_s(recording), training, devices),
+        "short": not context.calibrated and is_short,
         "leak": "memory-leak" in warnings,
     }
     return [doubt for doubt in DOUBTS if signs[doubt]]
