@@ -1,6 +1,5 @@
 """What `gpucal bench` was asked for, and what it measured. Field names are the stored keys."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 from gpucal_flow.model.codec import Document
 from gpucal_flow.model.findings import Finding, overall_status
 from gpucal_flow.model.plain import to_plain
+from gpucal_flow.util.wording import number_ranges
 
 FORMAT = "gpucal.bench"
 VERSION = 1
@@ -111,6 +111,5 @@ def rank_list(bench: Bench, ranks: Collection[int]) -> str:
     """The ranks as text, such as "ranks 8-15 on gpu02". A rank that never joined has no known host."""
     hosts = bench.hosts_of(set(ranks))
     where = ", ".join(hosts) if len(hosts) <= _MAX_LISTED_HOSTS else f"{len(hosts):,} nodes"
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda p: p[1] - p[0])]
-    numbers = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    numbers = ", ".join(number_ranges(ranks))
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {numbers}{f' on {where}' if hosts else ''}"

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from gpucal_flow.bench.model import Bench, Gemm, Stop, rank_list, size_label
+from gpucal_flow.bench.model import Bench, Stop, rank_list, size_label
 from gpucal_flow.bench.slow_links import slow_links
 from gpucal_flow.health.rules.verdicts import REPLACE_NODE
 from gpucal_flow.model.criteria import Criteria
-from gpucal_flow.model.findings import Finding, ranked
+from gpucal_flow.model.findings import Evidence, Finding, ranked
+from gpucal_flow.util.grouping import grouped
 from gpucal_flow.util.wording import counted
 
 # A link that trained at half its width or speed must show, and healthy ones spread by far less.
@@ -61,7 +62,7 @@ def _stopped(bench: Bench, stop: Stop) -> Finding:
         return Finding("stopped", "unknown", "The bench was interrupted", message, action)
     title, action = _STOPS[stop.cause]
     title = title.format(who=rank_list(bench, stop.ranks))
-    evidence: dict[str, float | str | None] = {"cause": stop.cause, "during": stop.during}
+    evidence: Evidence = {"cause": stop.cause, "during": stop.during}
     return Finding("stopped", "fail", title, message, action, None, bench.host_of(stop.ranks), evidence)
 
 
@@ -85,9 +86,7 @@ def _wrong_results(bench: Bench) -> Iterator[Finding]:
 
 
 def _slow_gemms(bench: Bench, tolerance_pct: float) -> Iterator[Finding]:
-    alike: dict[tuple[str | None, int], list[Gemm]] = {}
-    for gemm in bench.gemms:
-        alike.setdefault((bench.ranks[gemm.rank].gpu, gemm.matrix_size), []).append(gemm)
+    alike = grouped(bench.gemms, lambda gemm: (bench.ranks[gemm.rank].gpu, gemm.matrix_size))
     for gemms in (gemms for gemms in alike.values() if len(gemms) > 1):
         # Leaving out any one of the slower half gives the same median.
         theirs = median(sorted(gemm.tflops for gemm in gemms)[1:])

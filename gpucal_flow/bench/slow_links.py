@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpucal_flow.bench.model import Bench, Transfer, rank_list, size_label
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 
 _SCOPES = {"intra-node": " within the node", "inter-node": " to other nodes", "all": ""}
 _ACTIONS = {
@@ -119,9 +119,7 @@ def _group_finding(bench: Bench, one: _Graded) -> Finding:
     return _finding(kind, title, "", one, host, {"ranks": ",".join(map(str, ranks))})
 
 
-def _finding(
-    kind: str, title: str, lead: str, one: _Graded, host: str | None, who: dict[str, float | str | None]
-) -> Finding:
+def _finding(kind: str, title: str, lead: str, one: _Graded, host: str | None, who: Evidence) -> Finding:
     transfer, speed = one.transfer, one.transfer.busbw_gb_s
     message = (
         f"{lead}In {transfer.test} at {size_label(transfer.size_bytes)}, busbw is {speed:,.4g} GB/s: "

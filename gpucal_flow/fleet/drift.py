@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpucal_flow.fleet.results import NodeResult
-from gpucal_flow.model.findings import Blame, Finding
+from gpucal_flow.model.findings import Blame, Evidence, Finding
 from gpucal_flow.util.wording import counted
 
 _ALIGN = "Bring it into line with the others, unless the difference is meant."
@@ -49,6 +49,6 @@ def _drift_findings(trait: str, model: str, groups: list[tuple[str, list[str]]])
         return
     message = f"It is {usual} on {len(majority):,} of the {total:,} {model} nodes."
     for value, names in others:
-        evidence: dict[str, float | str | None] = {"model": model, "value": value, "majority": usual}
+        evidence: Evidence = {"model": model, "value": value, "majority": usual}
         for name in names:
             yield Finding(f"drift-{trait}", "warn", f"The {what} is {value}", message, action, blame, name, evidence)

@@ -7,7 +7,7 @@ from statistics import median, median_high, median_low
 from gpucal_flow.fleet.model import FIGURES
 from gpucal_flow.fleet.results import GpuResult, NodeResult
 from gpucal_flow.model.criteria import Criteria
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.util.wording import duration
 
 # A collective shares links and CPUs with its own ranks, so it spreads further than one GPU's figures do.
@@ -54,7 +54,7 @@ def _slow(check: str, name: str, figure: str, gpus: list[GpuResult], usual: floa
     message = f"{slowest.label} reached {value:,.4g} {words.unit}, {value / usual:.0%} of the median ({usual:,.4g})."
     message += f" Also: {', '.join(gpu.label for gpu in others)}." if others else ""
     action = "A synchronised job runs at the pace of its slowest GPU; have it checked."
-    evidence: dict[str, float | str | None] = {"model": slowest.model, figure: value, "median": usual}
+    evidence: Evidence = {"model": slowest.model, figure: value, "median": usual}
     evidence |= {"uuid": slowest.uuid, "gpu": slowest.label}
     return Finding(check, "warn", f"{words.label} is below its peers'", message, action, "hardware", name, evidence)
 

@@ -10,6 +10,7 @@ from gpucal_flow.model.conditions import Process
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.model.findings import Finding, ranked
 from gpucal_flow.model.recording import Device, Recording, State
+from gpucal_flow.util.grouping import grouped
 from gpucal_flow.util.wording import counted
 
 _UNKNOWN_MODEL = "unknown GPU"
@@ -76,9 +77,7 @@ class NodeResult:
 
 def summarise(recording: Recording, findings: Sequence[Finding], *, host: str, source: str) -> NodeResult:
     started_at = recording.started_at
-    models: dict[str, list[Device]] = {}
-    for device in recording.devices:
-        models.setdefault(device.name or _UNKNOWN_MODEL, []).append(device)
+    models = grouped(recording.devices, lambda device: device.name or _UNKNOWN_MODEL)
     return NodeResult(
         host=host,
         source=source,

@@ -11,6 +11,7 @@ from pathlib import Path
 from gpucal_flow.lint.files import File, parse
 from gpucal_flow.lint.program import Argument, Program
 from gpucal_flow.lint.pytorch import OLD_AMP
+from gpucal_flow.util.grouping import grouped
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|\Z)")  # as Python counts them
 
@@ -55,9 +56,7 @@ def modernise_amp(program: Program) -> list[Edit | None]:
 
 def edited(edits: Iterable[Edit]) -> dict[File, bytes]:
     """Each file's new bytes. A file that a patch cannot change, or that would no longer parse, is left out."""
-    by_file: dict[File, list[Edit]] = {}
-    for edit in dict.fromkeys(edits):
-        by_file.setdefault(edit.file, []).append(edit)
+    by_file = grouped(dict.fromkeys(edits), lambda edit: edit.file)
     changed = {}
     for file, its_edits in by_file.items():
         text = b"".join(_lines(file))

@@ -9,6 +9,7 @@ from gpucal_flow.util.errors import describe
 
 Status = Literal["pass", "info", "skipped", "unknown", "warn", "fail"]
 Blame = Literal["code", "environment", "hardware"]
+Evidence = dict[str, float | str | None]
 
 _GRAVEST_FIRST: tuple[Status, ...] = ("fail", "warn", "unknown", "info", "skipped", "pass")
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+
+from gpucal_flow.util.wording import number_ranges
 
 MAX_RANKS = 2**17
 _MAX_RUNS = 16
@@ -79,7 +80,7 @@ class Hang:
     """What the others wait for has shown signs of work, so it may only be slow."""
 
 
-def grouped(stacks: Iterable[Stack]) -> list[Stack]:
+def grouped_stacks(stacks: Iterable[Stack]) -> list[Stack]:
     """Ranks with the same frames as one Stack, in the order given. Those of no rank stay as they are."""
     found: dict[object, Stack] = {}
     for stack in stacks:
@@ -104,8 +105,7 @@ def joined(hangs: Sequence[Hang]) -> Hang:
 
 
 def rank_list(ranks: Sequence[int]) -> str:
-    """Sorted ranks as text, such as "rank 3" or "ranks 0-7, 9, 10"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
-    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    """The ranks as text, such as "rank 3" or "ranks 0-7, 9, 10"."""
+    words = number_ranges(ranks)
     more = ", ..." if len(words) > _MAX_RUNS else ""
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(words[:_MAX_RUNS])}{more}"

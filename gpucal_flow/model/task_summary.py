@@ -1,18 +1,16 @@
 """A TaskSummary: what a history keeps of one attempt's profile."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import TypeVar
 
 from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.recommendation import Recommendation
 from gpucal_flow.model.recording import Context, Host, State
 from gpucal_flow.model.totals import Totals
+from gpucal_flow.util.grouping import grouped
 
-_K = TypeVar("_K", bound=Hashable)
-_T = TypeVar("_T")
 _UNDATED = datetime.fromtimestamp(0, timezone.utc)
 
 
@@ -89,13 +87,6 @@ class TaskSummary:
         reasons = self.recommendation.reasons if self.recommendation else []
         doubts = [reason.id for reason in reasons if reason.resource is None]
         return doubts or ["failed"] * (self.has_failed and not self.context.calibrated)
-
-
-def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
-    groups: dict[_K, list[_T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def oldest_first(tasks: Iterable[TaskSummary]) -> list[TaskSummary]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpucal_flow.diagnosis.rules.culprits import culprits_of
 from gpucal_flow.diagnosis.rules.hangs import standing_hang
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.hang import Hang, grouped, joined
+from gpucal_flow.model.hang import Hang, grouped_stacks, joined
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.util.wording import some_of
@@ -16,7 +16,7 @@ def with_hang(job: Recording, nodes: Sequence[NodeProfile]) -> Recording:
     hung = [(node, hang) for node in nodes if (hang := standing_hang(node.recording))]
     hang = joined([_shifted(hang, node.start_s) for node, hang in hung]) if hung else None
     culprits = culprits_of(hang).reasons.keys() if hang else set()
-    stacks = grouped([stack for node, _ in hung for stack in node.recording.stacks])
+    stacks = grouped_stacks([stack for node, _ in hung for stack in node.recording.stacks])
     return replace(
         job,
         hang=hang,

@@ -14,6 +14,7 @@ from gpucal_flow.model.series import MAX_BUCKETS, Series, merge_width, rounded
 from gpucal_flow.model.training import Region, Training
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.sizing.prices.cost import held_devices
+from gpucal_flow.util.grouping import grouped
 from gpucal_flow.workload.merge import merged
 
 _M = TypeVar("_M", bound=Measured)
@@ -85,9 +86,7 @@ def _devices(nodes: Sequence[NodeProfile]) -> list[tuple[NodeProfile, Device]]:
 
 def _hosts(nodes: Sequence[NodeProfile], step_s: float) -> list[Host]:
     """One for each node. With a Slurm task for each GPU, a node has several profiles, and the first speaks for it."""
-    groups: dict[tuple[str, int | None], list[NodeProfile]] = {}
-    for node in nodes:
-        groups.setdefault((node.name, node.recording.context.node_index), []).append(node)
+    groups = grouped(nodes, lambda node: (node.name, node.recording.context.node_index))
     hosts = []
     for (name, index), group in groups.items():
         member = Membership(

@@ -2,7 +2,7 @@
 
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.view import Bar, Share
-from gpucal_flow.util.wording import gib
+from gpucal_flow.util.wording import memory_size
 
 _PARTS = {"allocated": "tensors", "unallocated": "reserved but unused", "other_processes": "other processes"}
 
@@ -14,9 +14,5 @@ def memory_bar(recording: Recording) -> Bar | None:
     parts_mib = {label: figures.get(key, 0) for key, label in _PARTS.items()}
     parts_mib["the rest"] = max(figures["total"] - figures["free"] - sum(parts_mib.values()), 0)
     parts_mib["free"] = figures["free"]
-    parts = [Share(label, round(mib / figures["total"], 4), _size(mib)) for label, mib in parts_mib.items()]
-    return Bar(f"The GPU's memory when it was asked for {_size(figures['requested'])} more", parts)
-
-
-def _size(mib: float) -> str:
-    return f"{gib(mib)} GiB" if mib >= 1024 else f"{mib:,.0f} MiB"
+    parts = [Share(label, round(mib / figures["total"], 4), memory_size(mib)) for label, mib in parts_mib.items()]
+    return Bar(f"The GPU's memory when it was asked for {memory_size(figures['requested'])} more", parts)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.hang import Frame, Stack
+from gpucal_flow.model.hang import Stack
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.view import StackRow
 
@@ -28,10 +28,10 @@ def _where(stack: Stack) -> str:
         return "its stack could not be read"
     own, innermost = stack.users_frame, stack.frames[0]
     if own is None:
-        return _place(innermost)
+        return str(innermost)
     beneath = reversed(stack.frames[: stack.frames.index(own)])
     called = next((frame for frame in beneath if frame.function not in _WRAPPERS), None)
-    return f"{_place(own)}, calling {called.function} ({called.file})" if called else _place(own)
+    return f"{own}, calling {called.function} ({called.file})" if called else str(own)
 
 
 def _frames(stack: Stack) -> list[str]:
@@ -39,10 +39,6 @@ def _frames(stack: Stack) -> list[str]:
     deepest = stack.frames[: max(_MAX_FRAMES - sum(frame.is_users for frame in stack.frames), 3)]
     lines: list[str] = []
     for frame in reversed(stack.frames):
-        line = _place(frame) if frame.is_users or frame in deepest else "..."
+        line = str(frame) if frame.is_users or frame in deepest else "..."
         lines += [] if line == "..." and lines[-1:] == [line] else [line]
     return lines
-
-
-def _place(frame: Frame) -> str:
-    return f"{frame.file}:{frame.line} in {frame.function}"

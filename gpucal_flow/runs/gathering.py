@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 
-from gpucal_flow.model.task_summary import TaskSummary, grouped
+from gpucal_flow.model.task_summary import TaskSummary
 from gpucal_flow.result import Profile
 from gpucal_flow.runs import folders
 from gpucal_flow.runs.summaries import UNNAMED, summary_of, summary_of_profile
 from gpucal_flow.util.arguments import as_path
 from gpucal_flow.util.errors import GpucalError, MissingExtraError, needs_extra
+from gpucal_flow.util.grouping import grouped
 
 _AGO = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?) ?(m|min|h|d|w)")
 _UNITS = {"m": "minutes", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}

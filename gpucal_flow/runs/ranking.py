@@ -7,6 +7,7 @@ from gpucal_flow.model.findings import Finding, Status, overall_status, ranked, 
 from gpucal_flow.model.recording import Recording, State
 from gpucal_flow.model.totals import Totals
 from gpucal_flow.util.errors import shown_error
+from gpucal_flow.util.grouping import grouped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +84,7 @@ def task_spent(
 
 def steps_spent(tasks: Sequence[TaskSpent], failed_tasks: Collection[str] = ()) -> list[StepSpent]:
     """`failed_tasks` are those whose failure no profile shows."""
-    by_step: dict[str, list[TaskSpent]] = {}
-    for task in tasks:
-        by_step.setdefault(task.step, []).append(task)
+    by_step = grouped(tasks, lambda task: task.step)
     return sorted((_step_spent(step, own, failed_tasks) for step, own in by_step.items()), key=most_idle_first)
 
 

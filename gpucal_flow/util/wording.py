@@ -1,8 +1,9 @@
 """Figures and lists as people say them."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
+
+from gpucal_flow.util.grouping import consecutive_runs
 
 if TYPE_CHECKING:  # the model's own errors are worded here
     from gpucal_flow.model.recording import Device
@@ -43,6 +44,10 @@ def gib(mib: float) -> str:
     return f"{mib / 1024:.1f}"
 
 
+def memory_size(mib: float) -> str:
+    return f"{gib(mib)} GiB" if mib >= 1024 else f"{mib:,.0f} MiB"
+
+
 def energy(joules: float) -> str:
     watt_hours = joules / 3600
     if watt_hours >= 1000:
@@ -58,12 +63,16 @@ def gpu_list(devices: Sequence["Device"]) -> str:
     """The GPUs as text, such as "GPU 3" or "GPUs 0-2, 7"."""
     if len(hosts := list(dict.fromkeys(str(device.host) for device in devices))) > 1:
         return f"{counted(len(devices), 'GPU')} on {some_of(hosts)}"
-    indices = sorted(d.index for d in devices if d.index is not None and d.mig_index is None)
+    indices = [d.index for d in devices if d.index is not None and d.mig_index is None]
     if len(devices) == 1 or len(indices) < len(devices):
         return ", ".join(device.label for device in devices)
-    runs = [[i for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in consecutive_runs(indices))
     return f"{devices[0].host} GPUs {spans}" if devices and devices[0].host else f"GPUs {spans}"
+
+
+def number_ranges(numbers: Iterable[int]) -> list[str]:
+    """A text for each run of consecutive numbers, such as "0-7" or "9, 10"."""
+    return [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in consecutive_runs(numbers)]
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpucal_flow.diagnosis.rules.hangs import hang as hang_rule
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.model.hang import MAX_RANKS, RankState, Stack, rank_list
 from gpucal_flow.model.plain import from_plain
 from gpucal_flow.model.recording import Context, Driver, Recording
@@ -99,7 +99,7 @@ def _no_hang(count: int, missing: list[int], has_entries: bool) -> Finding:
     title, seen, action = _ALL_COMPLETED if has_entries else _NO_ENTRIES
     message = f"In {counted(count, 'dump')}, {seen}."
     message += f" There is no dump from {rank_list(missing)}." if missing else ""
-    evidence: dict[str, float | str | None] = {"missing_ranks": ",".join(map(str, missing))} if missing else {}
+    evidence: Evidence = {"missing_ranks": ",".join(map(str, missing))} if missing else {}
     return Finding("flight-recorder", "unknown", title, message, action, evidence=evidence, topic="usage")
 
 

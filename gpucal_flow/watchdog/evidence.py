@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpucal_flow.diagnosis.rules.culprits import culprits_of
-from gpucal_flow.model.hang import Frame, Hang, RankState, Stack, grouped
+from gpucal_flow.model.hang import Frame, Hang, RankState, Stack, grouped_stacks
 from gpucal_flow.util.wording import clipped, printable
 from gpucal_flow.watchdog.flight_recorder import DEFAULT_GROUP
 from gpucal_flow.workload.frames import file_name, is_user_file
@@ -42,7 +42,7 @@ def hang_of(
 def stacks_of(stacks: Iterable[Stack], hang: Hang) -> list[Stack]:
     """Grouped: the culprits' first, then the other ranks', and then as given."""
     culprits = culprits_of(hang).reasons.keys()
-    return sorted(grouped(stacks), key=lambda stack: (not culprits & stack.ranks, not stack.ranks))[:MAX_STACKS]
+    return sorted(grouped_stacks(stacks), key=lambda stack: (not culprits & stack.ranks, not stack.ranks))[:MAX_STACKS]
 
 
 def frames_of(places: Iterable[Place]) -> list[Frame]:

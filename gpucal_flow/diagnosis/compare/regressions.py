@@ -9,7 +9,7 @@ from gpucal_flow.diagnosis.compare.measures import Measure, measures
 from gpucal_flow.diagnosis.rules.evidence import with_hosts
 from gpucal_flow.diagnosis.rules.phases import straggler
 from gpucal_flow.diagnosis.rules.waste import max_lost_gpu_s
-from gpucal_flow.model.findings import Finding, Status, capped, has_failed, ranked
+from gpucal_flow.model.findings import Evidence, Finding, Status, capped, has_failed, ranked
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.util.errors import shown_error
@@ -142,7 +142,7 @@ def _delay_s(slow_rank: Finding | None) -> float:
 def _finding(measure: Measure, outcome: Outcome, slow_rank: Finding | None) -> Finding:
     kind, old, new = outcome.kinds[measure.key], measure.before, measure.after
     status = _STATUSES.get(measure.verdict, "pass")
-    evidence: dict[str, float | str | None] = {"before": old, "after": new, "baseline": outcome.before.context.task}
+    evidence: Evidence = {"before": old, "after": new, "baseline": outcome.before.context.task}
     if old is None or new is None or status == "skipped":
         return Finding(kind.id, "skipped", f"{kind.label} was not compared", _sentence(measure.note), topic=TOPIC)
     title = f"{kind.label} {'rose' if new > old else 'fell'} {difference(measure)[1:]}".rstrip()

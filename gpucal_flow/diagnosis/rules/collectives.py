@@ -3,8 +3,7 @@
 Light work can read just like a spin, so a GPU's own readings are never enough.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -23,6 +22,7 @@ from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.model.series import Series, Summary
 from gpucal_flow.model.training import peers
+from gpucal_flow.util.grouping import consecutive_runs
 
 _Shares = dict[int, float]
 """From 0 to 1, by the index of the bucket."""
@@ -114,7 +114,9 @@ def _idles_in_most(device: Device, buckets: _Shares) -> bool:
 def _whole_waits(spin: Spin, step_s: float, recording: Recording) -> _Shares:
     """The buckets of waiting alone. Power lags utilisation by up to 1 s, so by power each burst begins like a spin."""
     min_s = 0 if spin.memory_is_read else _min_wait_s(recording)
-    return {index: spin.whole[index] for run in _runs(spin.whole) if len(run) * step_s >= min_s for index in run}
+    return {
+        index: spin.whole[index] for run in consecutive_runs(spin.whole) if len(run) * step_s >= min_s for index in run
+    }
 
 
 def _partial_waits(spin: Spin, spins: Sequence[Spin | None], is_distributed: bool) -> _Shares:
@@ -163,7 +165,7 @@ def _between_steps(shares: _Shares, step_s: float, recording: Recording) -> _Sha
     longest_s = max(rank.longest_s or 0 for rank in ranks)
     pauses_s = sum(region.total_s / region.count for region in training.regions if region.count and not region.steps)
     kept = dict(shares)
-    for run in _runs({index: share for index, share in shares.items() if 100 * share >= SPINNING_PCT}):
+    for run in consecutive_runs({index: share for index, share in shares.items() if 100 * share >= SPINNING_PCT}):
         amid_s = min((run[-1] + 1) * step_s, last_s) - max(run[0] * step_s, first_s)
         if amid_s > 2 * (longest_s + pauses_s + step_s):
             kept = {index: share for index, share in kept.items() if not run[0] <= index <= run[-1]}
@@ -173,17 +175,11 @@ def _between_steps(shares: _Shares, step_s: float, recording: Recording) -> _Sha
 def _endless(shares: _Shares, step_s: float, recording: Recording) -> _Shares:
     """The last wait, if it can be a hang."""
     whole = {index: share for index, share in shares.items() if 100 * share >= SPINNING_PCT}
-    last = next(reversed(list(_runs(whole))), None)
+    last = next(reversed(list(consecutive_runs(whole))), None)
     if not last:
         return {}
     span = evidence.TimeSpan(last[0] * step_s, min((last[-1] + 1) * step_s, recording.duration_s))
     return {index: shares[index] for index in last} if evidence.may_be_a_hang(span, recording) else {}
-
-
-def _runs(shares: _Shares) -> Iterator[list[int]]:
-    """The runs of consecutive buckets."""
-    for _, run in itertools.groupby(enumerate(sorted(shares)), lambda pair: pair[1] - pair[0]):
-        yield [index for _, index in run]
 
 
 def _min_wait_s(recording: Recording) -> float:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucal_flow.diagnosis.rules.culprits import Culprits, Reason, culprits_of
+from gpucal_flow.model.findings import Evidence
 from gpucal_flow.model.hang import Hang, Stack, rank_list
+from gpucal_flow.util.grouping import grouped
 
-Evidence = dict[str, float | str | None]
 _MAX_NAMED_STACKS = 3
 # For one rank, and for several.
 _REASONS: dict[Reason, tuple[str, str]] = {
@@ -88,10 +89,7 @@ def _of_ranks(culprits: Culprits, hang: Hang) -> list[str]:
 
 
 def _by_reason(culprits: Culprits) -> dict[Reason, list[int]]:
-    found: dict[Reason, list[int]] = {}
-    for rank, reason in culprits.reasons.items():
-        found.setdefault(reason, []).append(rank)
-    return found
+    return grouped(culprits.reasons, culprits.reasons.__getitem__)
 
 
 def _without_a_culprit(culprits: Culprits, stacks: Sequence[Stack]) -> str:

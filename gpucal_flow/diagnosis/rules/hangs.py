@@ -13,7 +13,7 @@ from gpucal_flow.diagnosis.rules.evidence import HANG_S, TimeSpan
 from gpucal_flow.diagnosis.rules.waits import Wait, wait_in, whole_waits
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
 from gpucal_flow.model.busy import IDLE_PCT
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.model.hang import Hang
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
@@ -114,9 +114,7 @@ def _how_to_debug(wait: Wait | None, recording: Recording) -> str:
     return f"Read the end of the log of {whom}. For its stack next time, call faulthandler.dump_traceback_later."
 
 
-def _hang(
-    span: TimeSpan, why: str, action: str, culprits: dict[str, float | str | None], recording: Recording
-) -> Finding:
+def _hang(span: TimeSpan, why: str, action: str, culprits: Evidence, recording: Recording) -> Finding:
     region = regions.around([span], recording)
     return Finding(
         "hang",

@@ -6,7 +6,7 @@ from statistics import fmean
 from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, busy_pct, is_the_tasks, working_devices
 from gpucal_flow.diagnosis.rules.idle_lines import notable_lines
 from gpucal_flow.model.busy import IDLE_PCT, WAITING, useful_pct
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.model.ownership import owned_devices, task_devices
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.sizing.advice.host_usage import in_the_body
@@ -99,7 +99,7 @@ def _is_unused(device: Device, recording: Recording) -> bool:
 
 def _unused(title: str, message: str, action: str, idle: Sequence[Device], working: int, lost_s: float) -> Finding:
     subject = idle[0].uuid if len(idle) == 1 else None
-    evidence: dict[str, float | str | None] = {"idle": gpu_list(idle) if idle else None, "working_gpus": working}
+    evidence: Evidence = {"idle": gpu_list(idle) if idle else None, "working_gpus": working}
     return Finding("gpu-unused", "warn", title, message, action, "code", subject, evidence, "usage", lost_gpu_s=lost_s)
 
 

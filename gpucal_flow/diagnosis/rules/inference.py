@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpucal_flow.diagnosis.rules import evidence
 from gpucal_flow.diagnosis.rules.setting_text import at, batch_size_change
-from gpucal_flow.model.findings import Finding, Status
+from gpucal_flow.model.findings import Evidence, Finding, Status
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import Training
@@ -127,7 +127,7 @@ def _finding(
     title: str,
     message: str,
     action: str,
-    facts: dict[str, float | str | None],
+    facts: Evidence,
     lost_gpu_s: float | None = None,
 ) -> Finding:
     lost_gpu_s = lost_gpu_s and round(lost_gpu_s, 3)

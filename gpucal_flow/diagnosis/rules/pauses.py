@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpucal_flow.diagnosis.rules import evidence, hangs, idle_lines, regions, stalls
 from gpucal_flow.diagnosis.rules.evidence import SETTLED_S, TimeSpan
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
-from gpucal_flow.model.findings import Finding
+from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import EVALUATION
 from gpucal_flow.sizing.advice.host_usage import body_end_s
@@ -61,7 +61,7 @@ def _is_long(span: TimeSpan, recording: Recording) -> bool:
 def _pause(name: str, title: str, action: str, span: TimeSpan, recording: Recording) -> Finding:
     # While the work goes on, the share is not yet known.
     is_waste = evidence.is_the_tasks(recording) and recording.state != "running"
-    facts: dict[str, float | str | None] = {"start_s": span.start_s, "end_s": span.end_s}
+    facts: Evidence = {"start_s": span.start_s, "end_s": span.end_s}
     advice = None if idle_lines.is_explained(span, recording) else action
     if region := regions.around([span], recording):
         title, facts["region"] = f"{title}, {regions.during(region)}", region.name

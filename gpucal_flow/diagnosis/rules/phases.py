@@ -7,7 +7,7 @@ from statistics import median
 
 from gpucal_flow.diagnosis.rules import evidence
 from gpucal_flow.diagnosis.rules.setting_text import argument, at
-from gpucal_flow.model.findings import Finding, Status
+from gpucal_flow.model.findings import Evidence, Finding, Status
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import CHECKPOINT, EVALUATION, MIN_STEPS, Rank, Training, peers
 from gpucal_flow.sizing.advice.host_usage import loader_cpus, more_cpus
@@ -96,7 +96,7 @@ def _gpus_worked_meanwhile(recording: Recording, training: Training) -> bool:
     return recording.duration_s * (1 - busy / 100) < training.phases_s["data"] * training.count / 2
 
 
-def _loader_evidence(training: Training) -> dict[str, float | str | None]:
+def _loader_evidence(training: Training) -> Evidence:
     set_up = training.set_up
     return {"loader_workers": set_up.loader_workers, "place": set_up.places.get("loader_workers")}
 

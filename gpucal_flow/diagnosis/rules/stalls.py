@@ -9,7 +9,7 @@ from gpucal_flow.diagnosis.rules.evidence import SETTLED_S
 from gpucal_flow.diagnosis.rules.setting_text import argument
 from gpucal_flow.diagnosis.rules.waste import at_most_idle_s
 from gpucal_flow.model.busy import useful_pct
-from gpucal_flow.model.findings import Finding, Status, ranked
+from gpucal_flow.model.findings import Evidence, Finding, Status, ranked
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import CHECKPOINT, EVALUATION, PHASES, Stalls, Training
@@ -147,7 +147,7 @@ def _stalls(
     title: str,
     message: str,
     action: str | None,
-    facts: dict[str, float | str | None],
+    facts: Evidence,
     lost_s: float | None,
 ) -> Finding:
     return Finding("periodic-stalls", status, title, message, action, "code", None, facts, "usage", lost_gpu_s=lost_s)

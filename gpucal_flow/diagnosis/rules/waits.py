@@ -8,6 +8,7 @@ from gpucal_flow.diagnosis.rules import evidence
 from gpucal_flow.diagnosis.rules.evidence import TimeSpan
 from gpucal_flow.diagnosis.rules.spinning import SPINNING_PCT, at, is_throttled, usual_clock_mhz
 from gpucal_flow.model.busy import WAITING
+from gpucal_flow.model.findings import Evidence
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.model.series import Series
 from gpucal_flow.model.training import peers
@@ -54,7 +55,7 @@ class Wait:
         return self.culprit_names if self.culprit_ranks else f"{which} on {self.culprit_names}"
 
     @property
-    def culprit_evidence(self) -> dict[str, float | str | None]:
+    def culprit_evidence(self) -> Evidence:
         gpus = [device.index for device in self.culprits if device.index is not None]
         numbers = {"culprit_ranks": self.culprit_ranks, "culprit_gpus": gpus}
         return {key: ",".join(map(str, some)) for key, some in numbers.items() if some}

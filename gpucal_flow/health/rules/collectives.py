@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpucal_flow.health.rules.occupancy import is_shared
 from gpucal_flow.health.rules.verdicts import HARDWARE_ERROR, REPLACE_NODE
 from gpucal_flow.model.conditions import AllReduce
-from gpucal_flow.model.findings import Blame, Finding, Status
+from gpucal_flow.model.findings import Blame, Evidence, Finding, Status
 from gpucal_flow.model.recording import Device, Recording
 
 _FIND_OUT = (
@@ -42,7 +42,7 @@ def _verdict(done: AllReduce, recording: Recording) -> Finding:
     reference = recording.criteria.reference_all_reduce_gb_s
 
     def finding(status: Status, title: str, why: str, action: str | None = None, blame: Blame | None = None) -> Finding:
-        evidence: dict[str, float | str | None] = {"gpus": done.gpus, "busbw_gb_s": done.busbw_gb_s}
+        evidence: Evidence = {"gpus": done.gpus, "busbw_gb_s": done.busbw_gb_s}
         title = f"The all-reduce among {done.gpus} GPUs {title}"
         return Finding("all-reduce", status, title, why, action, blame, evidence=evidence | {"reference": reference})
 

@@ -7,7 +7,7 @@ from gpucal_flow.health.rules.occupancy import is_shared
 from gpucal_flow.health.rules.slowdown import is_power_lowered
 from gpucal_flow.health.rules.verdicts import peers_of
 from gpucal_flow.model.conditions import Burn
-from gpucal_flow.model.findings import Blame, Finding
+from gpucal_flow.model.findings import Blame, Evidence, Finding
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.util.wording import duration
 
@@ -61,7 +61,7 @@ def cooling(recording: Recording) -> Iterator[Finding]:
             name, confidence, reason = cause
             title, action, blame = _CAUSES[name]
             message = f"{summary} {reason} Confidence: {confidence}."
-            evidence: dict[str, float | str | None] = {"cause": name, "confidence": confidence}
+            evidence: Evidence = {"cause": name, "confidence": confidence}
             yield Finding("cooling", "warn", title.format(device.label), message, action, blame, device.uuid, evidence)
         else:
             summary += "" if length_s >= _SETTLED_S else " So short a load may not have reached its final temperature."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpucal_flow.health.rules.log import log_findings
 from gpucal_flow.health.rules.verdicts import REPLACE_NODE, Unread, Verdict, per_gpu
-from gpucal_flow.model.findings import Finding, Status
+from gpucal_flow.model.findings import Evidence, Finding, Status
 from gpucal_flow.model.metrics import sensors_fail
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Device, Event, Recording
@@ -61,7 +61,7 @@ def gpu_count(recording: Recording) -> Iterator[Finding]:
     why = found.detail or f"the node has {counted(found.gpu_count or 0, 'GPU')}"
     why += f", and {found.visibility}" if found.visibility else ""
     where = "the task's resource request, its container's GPU access and CUDA_VISIBLE_DEVICES."
-    evidence: dict[str, float | str | None] = {"expected": wanted, "actual": have}
+    evidence: Evidence = {"expected": wanted, "actual": have}
     if have < wanted:
         title = f"Only {have} of {wanted} GPUs" if have else "No GPU was found"
         message = f"Expected at least {counted(wanted, 'GPU')}, found {have}: {why}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpucal_flow.health.rules.verdicts import HARDWARE_ERROR, REPLACE_NODE, Verdict, each_gpu
 from gpucal_flow.model.conditions import AtRest, Probe
-from gpucal_flow.model.findings import Blame, Finding, Status
+from gpucal_flow.model.findings import Blame, Evidence, Finding, Status
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.util.wording import counted, duration
 
@@ -83,7 +83,7 @@ def wrong_results(recording: Recording) -> Iterator[Finding]:
         figures = device.probe.figures if device.probe else {}
         if gemms := int(figures.get("gemms", 0)):
             wrong = int(figures.get("wrong_results", 0))
-            evidence: dict[str, float | str | None] = {"gemms": gemms, "wrong": wrong}
+            evidence: Evidence = {"gemms": gemms, "wrong": wrong}
             if wrong:
                 title, message = f"{device.label} gave wrong results", f"{wrong:,} of {gemms:,} equal GEMMs differed."
                 yield Finding("wrong-results", "fail", title, message, REPLACE_NODE, "hardware", device.uuid, evidence)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.task_summary import TaskSummary, grouped, oldest_first
+from gpucal_flow.model.task_summary import TaskSummary, oldest_first
 from gpucal_flow.runs.history.model import RepeatedFault
+from gpucal_flow.util.grouping import grouped
 
 MIN_FAULTS = 2
 

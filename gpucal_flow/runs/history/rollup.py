@@ -6,12 +6,13 @@ from dataclasses import replace
 from datetime import datetime
 
 from gpucal_flow.model.findings import Finding, Status, overall_status
-from gpucal_flow.model.task_summary import TaskSummary, grouped
+from gpucal_flow.model.task_summary import TaskSummary
 from gpucal_flow.runs.gathering import Gathered
 from gpucal_flow.runs.history.faults import repeated_faults
 from gpucal_flow.runs.history.model import GroupSpent, HistoryRecord, StepHistory
 from gpucal_flow.runs.history.steps import group_spent, step_history
 from gpucal_flow.runs.ranking import most_idle_first
+from gpucal_flow.util.grouping import grouped
 
 MAX_UNREADABLE_NAMED = 100
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from gpucal_flow.model.findings import Finding, Status
 from gpucal_flow.model.gpu_specs import gpus_named, spec_of
 from gpucal_flow.model.recommendation import StepRecommendation
-from gpucal_flow.model.task_summary import TaskSummary, by_run, grouped, last_attempts
+from gpucal_flow.model.task_summary import TaskSummary, by_run, last_attempts
 from gpucal_flow.runs.history.model import (
     CommonFinding,
     CommonIdleLine,
@@ -23,6 +23,7 @@ from gpucal_flow.runs.history.trends import latest_shift
 from gpucal_flow.runs.ranking import Spent, sums_of
 from gpucal_flow.sizing.advice.many_runs import MIN_GOOD_RUNS, RECENT_RUNS, recommend_from
 from gpucal_flow.sizing.advice.scaling import Pace, slowdown
+from gpucal_flow.util.grouping import grouped
 
 MONTH = timedelta(days=30)
 # Three nightly runs show a pace. An afternoon of experiments does not.

@@ -11,7 +11,7 @@ from gpucal_flow.loading import is_pathspec, load
 from gpucal_flow.model.gpu_specs import spec_of
 from gpucal_flow.model.plain import from_plain
 from gpucal_flow.model.recommendation import StepRecommendation
-from gpucal_flow.model.task_summary import TaskSummary, by_run, grouped, last_attempts
+from gpucal_flow.model.task_summary import TaskSummary, by_run, last_attempts
 from gpucal_flow.result import Profile, recording_of
 from gpucal_flow.runs.gathering import counted_once, gather
 from gpucal_flow.runs.history.model import VERSION
@@ -21,6 +21,7 @@ from gpucal_flow.sizing.advice.many_runs import is_good_run, recommend_from
 from gpucal_flow.sizing.advice.needs import Need
 from gpucal_flow.util.arguments import as_count, as_path
 from gpucal_flow.util.errors import GpucalError
+from gpucal_flow.util.grouping import grouped
 from gpucal_flow.util.wording import counted
 
 _T = TypeVar("_T")
