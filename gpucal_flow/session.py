@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from types import TracebackType
 
 from gpucal_flow.diagnosis.failure.root_error import failure_of as failure_of  # the adapters get it with Session
@@ -18,6 +16,7 @@ from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.recorder import FULL, Detail
 from gpucal_flow.model.recording import Context, Measured, Recording, State
 from gpucal_flow.model.training import Region
+from gpucal_flow.monitor.samples import path_for_task
 from gpucal_flow.monitor.settings import Settings, resolve_settings
 from gpucal_flow.monitor.supervisor import Monitor
 from gpucal_flow.report.payload import CARD
@@ -174,7 +173,10 @@ class Session:
         """Begin watching. With `wait_for_sinks`, the live ones have a snapshot before this returns."""
         if self._monitor:
             raise GpucalError("a watch runs once: call gpucal_flow.profile() again for another block")
-        settings = _samples_for_task(self._settings, self._context) if self._context.orchestrator else self._settings
+        settings, context = self._settings, self._context
+        if context.orchestrator and settings.samples_path and not settings.disabled:
+            path = path_for_task(settings.samples_path, f"{context.task}/{context.attempt}")
+            settings = replace(settings, samples_path=path)
         self._context = replace(
             with_slurm_request(self._context, os.environ),
             samples_path=str(settings.samples_path) if settings.samples_path else None,
@@ -331,26 +333,6 @@ def _revision(recording: Recording) -> object:
     readings = [sum(summary.count for summary in subject.summary.values()) for subject in subjects]
     steps = recording.training and recording.training.count
     return recording.state, recording.driver, recording.events, readings, steps, recording.hang
-
-
-def _samples_for_task(settings: Settings, context: Context) -> Settings:
-    """Tasks of one step share its `samples_path`, so one that finds it taken adds its own name."""
-    path = settings.samples_path
-    if path is None or settings.disabled or _claim(path):
-        return settings
-    task = f"{context.task}/{context.attempt}"
-    name = f"{path.stem}-{re.sub(r'[^A-Za-z0-9_.]+', '-', task)}{path.suffix}"
-    return replace(settings, samples_path=path.with_name(name))
-
-
-def _claim(path: Path) -> bool:
-    with contextlib.suppress(OSError):  # any other fault is reported when the first sample is written
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            return not path.is_file()
-    return True
 
 
 @contextlib.contextmanager

@@ -11,11 +11,10 @@ from gpucal_flow.model.idle_lines import IdleLine
 from gpucal_flow.model.metrics import STORED_METRICS
 from gpucal_flow.model.recording import Counter, Device, Event, Measured, Recording, Throttle
 from gpucal_flow.model.series import MAX_BUCKETS, Series, Summary, merge_width, rounded
-from gpucal_flow.model.training import Rank, Training
+from gpucal_flow.model.time_shift import shifted_event, shifted_hang, shifted_spans, shifted_training
 from gpucal_flow.result import Profile, judge, recording_of, with_totals
 
 _M = TypeVar("_M", bound=Measured)
-_S = TypeVar("_S", Rank, Training)
 
 RESUMED = "resumed"
 MAX_EVENTS = 100
@@ -61,13 +60,9 @@ def _spliced(first: Recording, second: Recording) -> Recording:
     seen = second if len(second.devices) >= len(first.devices) else first
     began = f" at {second.started_at:%Y-%m-%d %H:%M:%S %Z}" if second.started_at else ""
     resumed = Event(first.duration_s, RESUMED, f"resumed on {second.host.name or 'a worker'}{began}")
-    events = [
-        *first.events,
-        resumed,
-        *(replace(e, t_s=splice.at(e.t_s), end_s=splice.maybe(e.end_s)) for e in second.events),
-    ]
-    if hang := second.hang:
-        hang = replace(hang, start_s=splice.maybe(hang.start_s), end_s=splice.maybe(hang.end_s))
+    events = [*first.events, resumed, *(shifted_event(event, first.duration_s) for event in second.events)]
+    hang = second.hang and shifted_hang(second.hang, first.duration_s)
+    training = second.training and shifted_training(second.training, first.duration_s)
     started_at = first.started_at
     if second.state == "running" and second.started_at:  # a page tells a killed task by where its readings end
         started_at = second.started_at - timedelta(seconds=first.duration_s)
@@ -88,7 +83,7 @@ def _spliced(first: Recording, second: Recording) -> Recording:
         hang=hang or first.hang,
         stacks=second.stacks or first.stacks,
         idle_lines=splice.idle_lines(first.idle_lines, second.idle_lines),
-        training=max(first.training, splice.training(second.training), key=lambda one: one.count if one else -1),
+        training=max(first.training, training, key=lambda one: one.count if one else -1),
     )
 
 
@@ -112,12 +107,6 @@ class _Splice:
         self.duration_s = round(first.duration_s + second.duration_s, 3)
         step_s = second.interval_s or 1.0
         self._step_s = step_s * merge_width(self.duration_s, step_s, MAX_BUCKETS)
-
-    def at(self, t_s: float) -> float:
-        return round(self._offset_s + t_s, 3)
-
-    def maybe(self, t_s: float | None) -> float | None:
-        return None if t_s is None else self.at(t_s)
 
     def device(self, first: Device, second: Device) -> Device:
         whole = replace(
@@ -146,17 +135,12 @@ class _Splice:
         gaps = {key: why for key, why in second.gaps.items() if key not in summary}
         return replace(second, summary=summary, series=series, gaps=gaps)
 
-    def training(self, training: Training | None) -> Training | None:
-        if training is None:
-            return None
-        regions = [replace(one, spans_s=self._spans(one.spans_s)) for one in training.regions]
-        return replace(self._steps(training), ranks=[self._steps(rank) for rank in training.ranks], regions=regions)
-
     def idle_lines(self, first: Sequence[IdleLine], second: Sequence[IdleLine]) -> list[IdleLine]:
         """Worst first. A line that both parts ran gets their sum."""
         lines = {line.place: line for line in first}
         for line in second:
-            parts = [*filter(None, [lines.get(line.place)]), replace(line, spans_s=self._spans(line.spans_s))]
+            later = replace(line, spans_s=shifted_spans(line.spans_s, self._offset_s))
+            parts = [*filter(None, [lines.get(line.place)]), later]
             lines[line.place] = replace(
                 line,
                 idle_gpu_s=sum(part.idle_gpu_s for part in parts),
@@ -165,12 +149,6 @@ class _Splice:
                 spans_s=[span for part in parts for span in part.spans_s][-MAX_SPANS:],
             )
         return sorted(lines.values(), key=lambda line: -line.idle_gpu_s)[:MAX_LINES]
-
-    def _spans(self, spans_s: list[list[float]]) -> list[list[float]]:
-        return [[self.at(t_s) for t_s in span] for span in spans_s]
-
-    def _steps(self, steps: _S) -> _S:
-        return replace(steps, first_s=self.maybe(steps.first_s), last_s=self.maybe(steps.last_s))
 
     def _series(self, first: Series | None, second: Series | None, key: str) -> Series:
         """Each new bucket takes the old ones that it overlaps, weighted by how much."""

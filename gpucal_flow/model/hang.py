@@ -7,6 +7,8 @@ from gpucal_flow.util.wording import number_ranges
 
 MAX_RANKS = 2**17
 _MAX_RUNS = 16
+# In the finding's message, what comes after this quotes the stacks, and is cut off when they are redacted.
+STACKS_LEAD = "Stacks: "
 
 
 @dataclass(frozen=True)

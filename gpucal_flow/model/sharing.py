@@ -6,6 +6,7 @@ from typing import Any
 
 from gpucal_flow.model.codec import Document
 from gpucal_flow.model.failure import LINE_LEAD
+from gpucal_flow.model.hang import STACKS_LEAD
 from gpucal_flow.util.secrets import without_secrets
 
 _UUID = re.compile(r"(GPU|MIG)-(?!redacted)[0-9A-Za-z][0-9A-Za-z:./-]*")
@@ -13,7 +14,7 @@ _UUID = re.compile(r"(GPU|MIG)-(?!redacted)[0-9A-Za-z][0-9A-Za-z:./-]*")
 _FREE_TEXT = ("error", "text", "detail", "message", "gaps", "gap", "notes", "artifact", "samples_path", "path")
 _NAMES_NODES = (*_FREE_TEXT, "name", "host", "hosts", "subject", "title", "action", "waiting_for", "idle", "label")
 # By a finding's id, where its message begins to quote the code.
-_CODE_LEADS = {"hang": " Stacks: ", "failure-cause": LINE_LEAD}
+_CODE_LEADS = {"hang": f" {STACKS_LEAD}", "failure-cause": LINE_LEAD}
 _CODE_EVIDENCE = ("file", "line", "function")
 # As a shell exits when it cannot run a command, whose "name" may then be a whole command line.
 _NEVER_STARTED = ("exit code 126", "exit code 127")

@@ -1,5 +1,6 @@
 """Streams every reading to a CSV file, for those who want more than the bounded history."""
 
+import contextlib
 import csv
 import io
 import os
@@ -116,3 +117,20 @@ class SampleFile:
             else:
                 row[key] = round(value[0], 3)
         return row
+
+
+def path_for_task(path: Path, task: str) -> Path:
+    """Tasks of one step share its `samples_path`, so one that finds it taken adds its own name."""
+    if _claim(path):
+        return path
+    return path.with_name(f"{path.stem}-{re.sub(r'[^A-Za-z0-9_.]+', '-', task)}{path.suffix}")
+
+
+def _claim(path: Path) -> bool:
+    with contextlib.suppress(OSError):  # any other fault is reported when the first sample is written
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return not path.is_file()
+    return True

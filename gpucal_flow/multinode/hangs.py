@@ -6,15 +6,16 @@ from dataclasses import replace
 from gpucal_flow.diagnosis.rules.culprits import culprits_of
 from gpucal_flow.diagnosis.rules.hangs import standing_hang
 from gpucal_flow.model.findings import Finding
-from gpucal_flow.model.hang import Hang, grouped_stacks, joined
+from gpucal_flow.model.hang import grouped_stacks, joined
 from gpucal_flow.model.recording import Recording
+from gpucal_flow.model.time_shift import shifted_hang
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.util.wording import some_of
 
 
 def with_hang(job: Recording, nodes: Sequence[NodeProfile]) -> Recording:
     hung = [(node, hang) for node in nodes if (hang := standing_hang(node.recording))]
-    hang = joined([_shifted(hang, node.start_s) for node, hang in hung]) if hung else None
+    hang = joined([shifted_hang(hang, node.start_s) for node, hang in hung]) if hung else None
     culprits = culprits_of(hang).reasons.keys() if hang else set()
     stacks = grouped_stacks([stack for node, _ in hung for stack in node.recording.stacks])
     return replace(
@@ -44,8 +45,3 @@ def with_nodes_apart(finding: Finding, job: Recording, nodes: Sequence[NodeProfi
         action=f"Read the log of {some_of(hosts)}, to see what kept its ranks from the collective.",
         evidence={**finding.evidence, "hosts": ",".join(hosts)},
     )
-
-
-def _shifted(hang: Hang, by_s: float) -> Hang:
-    start_s, end_s = (None if t_s is None else round(t_s + by_s, 3) for t_s in (hang.start_s, hang.end_s))
-    return replace(hang, start_s=start_s, end_s=end_s)

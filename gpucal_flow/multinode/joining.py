@@ -11,7 +11,7 @@ from gpucal_flow.model.metrics import STORED_METRICS
 from gpucal_flow.model.ownership import task_devices
 from gpucal_flow.model.recording import Context, Device, Host, Measured, Membership, Recording, State
 from gpucal_flow.model.series import MAX_BUCKETS, Series, merge_width, rounded
-from gpucal_flow.model.training import Region, Training
+from gpucal_flow.model.time_shift import shifted_event, shifted_region, shifted_spans, shifted_training
 from gpucal_flow.multinode.node import NodeProfile
 from gpucal_flow.sizing.prices.cost import held_devices
 from gpucal_flow.util.grouping import grouped
@@ -29,11 +29,7 @@ def joined(nodes: Sequence[NodeProfile]) -> Recording:
     step_s *= merge_width(duration_s, step_s, MAX_BUCKETS)
     devices, hosts = _devices(nodes), _hosts(nodes, step_s)
     holders = list({id(node): node for node, _ in devices}.values())
-    events = [
-        replace(one, t_s=round(one.t_s + node.start_s, 3), end_s=one.end_s and round(one.end_s + node.start_s, 3))
-        for node in nodes
-        for one in node.recording.events
-    ]
+    events = [shifted_event(event, node.start_s) for node in nodes for event in node.recording.events]
     ended = first_to_fail(nodes) or first
     started_at = first.recording.started_at
     return replace(
@@ -49,9 +45,9 @@ def joined(nodes: Sequence[NodeProfile]) -> Recording:
         host=hosts[0],
         hosts=hosts,
         events=sorted(events, key=lambda event: event.t_s)[:_MAX_EVENTS],
-        training=merged([_shifted_training(node) for node in nodes], duration_s),
+        training=merged([shifted_training(node.training, node.start_s) for node in nodes], duration_s),
         idle_lines=_idle_lines(holders, len(devices)),
-        saving=first.recording.saving and _shifted_region(first.recording.saving, first.start_s),
+        saving=first.recording.saving and shifted_region(first.recording.saving, first.start_s),
     )
 
 
@@ -136,7 +132,7 @@ def _idle_lines(holders: Sequence[NodeProfile], gpu_count: int) -> list[IdleLine
         worst, node = max(cases, key=lambda case: case[0].idle_gpu_s)
         gpu_s, costs = sum(line.idle_gpu_s for line, _ in cases), [line.idle_usd for line, _ in cases]
         usd = None if None in costs else sum(filter(None, costs))
-        spans_s = _shifted(worst.spans_s, node.start_s)
+        spans_s = shifted_spans(worst.spans_s, node.start_s)
         lines.append(replace(worst, idle_gpu_s=gpu_s, idle_usd=usd, idle_s=gpu_s / gpu_count, spans_s=spans_s))
     return sorted(lines, key=lambda line: -line.idle_gpu_s)[:_MAX_LINES]
 
@@ -163,20 +159,3 @@ def _regridded(series: Series, start_s: float, step_s: float, digits: int) -> Se
             groups[place] += [] if value is None else [value]
         columns.append(rounded((pick(group) if group else None for group in groups), digits))
     return Series(step_s, *columns)
-
-
-def _shifted_training(node: NodeProfile) -> Training:
-    def shifted(t_s: float | None) -> float | None:
-        return None if t_s is None else round(t_s + node.start_s, 3)
-
-    ranks = [replace(rank, first_s=shifted(rank.first_s), last_s=shifted(rank.last_s)) for rank in node.training.ranks]
-    regions = [_shifted_region(region, node.start_s) for region in node.training.regions]
-    return replace(node.training, ranks=ranks, regions=regions)
-
-
-def _shifted_region(region: Region, by_s: float) -> Region:
-    return replace(region, spans_s=_shifted(region.spans_s, by_s))
-
-
-def _shifted(spans_s: Sequence[Sequence[float]], by_s: float) -> list[list[float]]:
-    return [[round(t_s + by_s, 3) for t_s in span] for span in spans_s]

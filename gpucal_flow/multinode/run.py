@@ -17,7 +17,7 @@ from gpucal_flow.multinode.clocks import aligned
 from gpucal_flow.multinode.hangs import with_hang
 from gpucal_flow.multinode.joining import joined
 from gpucal_flow.multinode.node import NodeProfile
-from gpucal_flow.multinode.refusals import require_one_job
+from gpucal_flow.multinode.validation import require_one_job
 from gpucal_flow.multinode.verdicts import job_findings
 from gpucal_flow.result import Profile, recording_of, with_advice_of
 from gpucal_flow.util.errors import GpucalError

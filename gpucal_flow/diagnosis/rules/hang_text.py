@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpucal_flow.diagnosis.rules.culprits import Culprits, Reason, culprits_of
 from gpucal_flow.model.findings import Evidence
-from gpucal_flow.model.hang import Hang, Stack, rank_list
+from gpucal_flow.model.hang import STACKS_LEAD, Hang, Stack, rank_list
 from gpucal_flow.util.grouping import grouped
 
 _MAX_NAMED_STACKS = 3
@@ -51,8 +51,9 @@ def described(hang: Hang, stacks: Sequence[Stack], by_readings: tuple[str, Evide
         evidence["missing_ranks"] = _numbers(culprits.unseen)
     places = [(stack, frame) for stack in stacks if (frame := stack.users_frame)]
     places.sort(key=lambda place: not (place[0].ranks and _is_to_blame(place[0], evidence)))
-    if places:  # last, and after this word, where `redacted` cuts
-        said.append(f"Stacks: {'; '.join(f'{one.label} at {frame}' for one, frame in places[:_MAX_NAMED_STACKS])}.")
+    if places:  # last, where redacting looks for it
+        named = (f"{stack.label} at {frame}" for stack, frame in places[:_MAX_NAMED_STACKS])
+        said.append(f"{STACKS_LEAD}{'; '.join(named)}.")
         if _is_to_blame(places[0][0], evidence):
             evidence |= {"file": places[0][1].file, "line": places[0][1].line}
     action = " ".join(_ACTIONS[reason].format(rank_list(some)) for reason, some in _by_reason(culprits).items())

@@ -1,4 +1,4 @@
-"""Why some profiles are not the nodes of one job."""
+"""Refuses profiles that are not the nodes of one job, with the reason."""
 
 import itertools
 from collections.abc import Callable, Sequence
