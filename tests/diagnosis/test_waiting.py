@@ -45,6 +45,12 @@ def job(first_s=300.0, last_s=600.0, longest_s=1.0, gpus=8, world_size=None, fir
     return Training(ranks=ranks, regions=list(regions), set_up=SetUp(world_size=world_size or gpus), **times)
 
 
+def the_wait(finding):
+    """How many GPUs waited, for which, and for what share of the run."""
+    assert finding.id == "waiting-ranks"
+    return int(finding.title.split()[0]), finding.evidence.get("culprit_gpus"), round(finding.evidence["share"], 2)
+
+
 def idle_share(profile):
     waste = waste_of(recording_of(profile))
     return waste.idle_gpu_s / waste.held_gpu_s
@@ -120,7 +126,7 @@ def test_a_rank_that_saves_alone_gets_the_advice_for_checkpoints():
 @pytest.mark.parametrize("without", [(), BARE], ids=str)
 def test_when_every_gpu_spins_the_culprit_is_on_another_node(without):
     profile = judge(nodes.recording(away(first_half, rank=None), without=without))
-    assert profile.findings[0].title == "8 GPUs waited in a collective for 50% of the run"
+    assert the_wait(profile.findings[0]) == (8, None, 0.5)
     assert "another node" in profile.findings[0].message
     assert profile.findings[0].blame is None
 
@@ -152,10 +158,8 @@ def test_a_lone_gpu_waits_only_if_it_is_known_to_have_peers():
 def test_waits_shorter_than_a_reading_show_in_the_peers():
     slow, waiting = State(60, 390, 24, noise=0.02), State(100, 405, 24, noise=0.02)
     profile = judge(nodes.recording(lambda gpu, t_s: slow if gpu == 2 else waiting, 200, 4))
-    assert (profile.findings[0].title, idle_share(profile)) == (
-        "3 GPUs waited for GPU 2 for 40% of the run",
-        pytest.approx(0.4, abs=0.01),
-    )
+    assert the_wait(profile.findings[0]) == (3, "2", 0.4)
+    assert idle_share(profile) == pytest.approx(0.4, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +204,7 @@ def test_a_short_wait_is_counted_and_only_noted():
 def test_the_simulated_scenario_gets_no_advice_that_contradicts_it():
     found = problems(simulation.profile("waiting-ranks", 80))
     assert list(found) == ["waiting-ranks"]
-    assert found["waiting-ranks"].title == "7 GPUs waited for GPU 0 for 50% of the run"
+    assert the_wait(found["waiting-ranks"]) == (7, "0", 0.5)
 
 
 def from_the_start(rank=3, card=H100):

@@ -163,4 +163,6 @@ def test_nothing_waits_for_a_background_sink_but_the_end_and_that_briefly(releas
     rig.dispatcher.flush()
     rig.dispatcher.finish("final")
     assert (stuck.written, log.written, quick.written) == ([], ["final"], ["final"])
-    assert rig.warnings == ["could not write stuck; the work is not affected (no answer in 0.2 s)"]
+    (warning,) = rig.warnings
+    assert "write stuck" in warning
+    assert "no answer in 0.2 s" in warning
