@@ -64,7 +64,7 @@ def added_pct(script, utilization, seconds, children=0):
 def slowdown_pct(seconds):
     """The median over short rounds, with and without samples in turn, so that both meet a machine of one speed."""
 
-    class Outlet:
+    class SampleConsumer:
         period = None
 
         def period_s(self):
@@ -74,17 +74,17 @@ def slowdown_pct(seconds):
             pass
 
     def round_s(period_s):
-        outlet.period = period_s
+        consumer.period = period_s
         (thread := threading.Thread(target=sampler.run)).start()
         began_s, total = time.perf_counter(), 0
         for number in range(4_000_000):
             total += number % 7
-        took_s, outlet.period = time.perf_counter() - began_s, None
+        took_s, consumer.period = time.perf_counter() - began_s, None
         sampler.wake()
         thread.join()
         return took_s
 
-    sampler, ratios = StackSampler(outlet := Outlet(), threading.get_ident()), []
+    sampler, ratios = StackSampler(consumer := SampleConsumer(), threading.get_ident()), []
     end_s = time.monotonic() + seconds
     while time.monotonic() < end_s:
         ratios.append(round_s(PERIOD_S) / round_s(None))

@@ -195,7 +195,7 @@ class Session:
         if not settings.disabled:
             self._job = ProcessFollowers(self._monitor.origin_s, settings.torch)
             if settings.stacks:
-                idle = self._job.look_at_stacks(settings.interval_s, self._monitor.devices)
+                idle = self._job.sample_stacks(settings.interval_s, self._monitor.devices)
                 self._monitor.listeners.append(idle.read)
                 self._monitor.awaits_a_pause = idle.is_resting
                 self._monitor.on_wake = idle.notice_a_stall

@@ -35,7 +35,7 @@ def joined(earlier: Profile, later: Profile) -> Profile:
         judged = judge(_spliced(first, second))
         usage = [finding for finding in judged.findings if _is_usage(finding)]
         others = [finding for finding in (*later.findings, *earlier.findings) if not _is_usage(finding)]
-        whole = Profile(recording_of(judged), [*usage, *_gravest(others)])
+        whole = Profile(recording_of(judged), [*usage, *_worst_of_each(others)])
     sums = {name: _sum(getattr(part.totals, name) for part in (earlier, later)) for name in _SUMS}
     priced = next((part.totals for part in (later, earlier) if part.totals.price_source), later.totals)
     prices = {"price_source": priced.price_source, "price_is_estimate": priced.price_is_estimate}
@@ -46,7 +46,7 @@ def _is_usage(finding: Finding) -> bool:
     return finding.topic == "usage" and finding.id != "hang"
 
 
-def _gravest(findings: Iterable[Finding]) -> list[Finding]:
+def _worst_of_each(findings: Iterable[Finding]) -> list[Finding]:
     """One for each check and subject. What one part could not read, another's verdict answers."""
     findings = ranked(findings)
     answered = {finding.id for finding in findings if finding.status in ("pass", "warn", "fail")}

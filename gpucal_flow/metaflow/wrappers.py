@@ -30,7 +30,7 @@ class GpuWatch(UserStepDecorator):
         """Metaflow insists on this; `pre_step` reads the arguments."""
 
     def pre_step(self, step_name: str, flow: Any, inputs: Any = None) -> Callable[..., None] | None:
-        """Returns what to run in place of the body, if the gate stays shut or a retry is pointless."""
+        """Returns what to run in place of the body, if the gate refuses the work or a retry is pointless."""
         _, kwargs = self.get_args_kwargs()
         requested, resize = kwargs.pop("requested", {}), kwargs.pop("resize", None)
         options, reason = parse_options((), kwargs), None

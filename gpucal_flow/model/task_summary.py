@@ -37,7 +37,7 @@ class TaskSummary:
     gpu_hosts: dict[str, str | None] = field(default_factory=dict)
     """By UUID, the host of its last GPU and of each that was at fault."""
     is_check: bool = False
-    """It is a health check's result, such as that of a gate that stayed shut."""
+    """It is a health check's result, such as that of a gate that refused the work."""
     nodes: list[Host] = field(default_factory=list)
     """The names and members of a merged profile's. Their own profiles may be found too."""
     folder: str | None = None
@@ -73,8 +73,8 @@ class TaskSummary:
     @property
     def has_failed(self) -> bool:
         """It failed or was killed, or it is a health check that failed."""
-        is_shut = self.is_check and any(finding.status == "fail" for finding in self.findings)
-        return is_shut or self.state in ("failed", "interrupted")
+        is_refused = self.is_check and any(finding.status == "fail" for finding in self.findings)
+        return is_refused or self.state in ("failed", "interrupted")
 
     @property
     def cause(self) -> str | None:

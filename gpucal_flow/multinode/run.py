@@ -53,7 +53,7 @@ def job_of(sources: Sequence[object], is_over: bool = False) -> Profile:
     if len(job.devices) > (limit := MAX_ENTRIES["devices"]):
         raise GpucalError(f"a profile holds at most {limit:,} GPUs, and this job has {len(job.devices):,}")
     job = with_waiting(job)
-    return with_advice_of(_neediest(nodes, job), job, job_findings(job, nodes))
+    return with_advice_of(_node_to_size_by(nodes, job), job, job_findings(job, nodes))
 
 
 def _nodes(sources: Sequence[object]) -> list[NodeProfile]:
@@ -93,7 +93,7 @@ def _is_the_same(one: Recording, other: Recording) -> bool:
     return identity(one) == identity(other) and one.training == other.training
 
 
-def _neediest(nodes: Sequence[NodeProfile], job: Recording) -> Recording:
+def _node_to_size_by(nodes: Sequence[NodeProfile], job: Recording) -> Recording:
     """The nodes share one request, which must suit a node that has the busiest GPUs and each of the hosts' peaks."""
 
     def needs(recording: Recording) -> tuple[int, float]:

@@ -14,7 +14,7 @@ from gpucal_flow.watchdog.gpu_activity import GpuActivity, GpuState
 from gpucal_flow.watchdog.process_activity import ProcessActivity
 from gpucal_flow.watchdog.snapshot import take_snapshot
 from gpucal_flow.watchdog.task_processes import TaskProcesses
-from gpucal_flow.watchdog.verdict import Verdict, patience_s
+from gpucal_flow.watchdog.verdict import Verdict, shortest_timeout_s
 
 # Between two checks: a share of the time that is allowed, and at most.
 _WHILE_BUSY, _WHILE_QUIET = (0.25, 60.0), (0.1, 10.0)
@@ -111,7 +111,9 @@ class ProgressCheck:
     def _wait_s(self, pace: tuple[float, float]) -> float:
         """Uneven, so that a loop cannot keep step with the looks. `random` would use up the work's own numbers."""
         share, limit_s = pace
-        return max(min(share * patience_s(self._settings), limit_s), _MIN_WAIT_S) * (1 - os.urandom(1)[0] / 1024)
+        return max(min(share * shortest_timeout_s(self._settings), limit_s), _MIN_WAIT_S) * (
+            1 - os.urandom(1)[0] / 1024
+        )
 
 
 def news(before: Verdict, now: Verdict, recording: Recording) -> Iterator[str]:

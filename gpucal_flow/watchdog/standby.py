@@ -28,8 +28,8 @@ from gpucal_flow.workload.boot.gpucal_stacks import is_caught
 _ANSWER_S = 0.1
 
 
-def main(orders: str) -> None:
-    pid, held_s, requested_gpus, stop, options = json.loads(orders)
+def main(request: str) -> None:
+    pid, held_s, requested_gpus, stop, options = json.loads(request)
     settings = Settings(**options)
     if not _is_held(pid):  # it was only frozen for a while
         return

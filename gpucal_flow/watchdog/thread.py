@@ -14,7 +14,7 @@ from gpucal_flow.processes.launcher import Launcher
 from gpucal_flow.processes.threads import start_with_signals_blocked
 from gpucal_flow.util.errors import describe
 from gpucal_flow.watchdog.gpu_activity import GpuActivity
-from gpucal_flow.watchdog.verdict import Verdict, patience_s
+from gpucal_flow.watchdog.verdict import Verdict, shortest_timeout_s
 from gpucal_flow.workload.boot import gpucal_stacks
 from gpucal_flow.workload.boot.gpucal_import_watch import FOLLOW_TORCH
 
@@ -47,14 +47,14 @@ class TaskWatchdog:
         self.verdict = Verdict()
         self._gpus = GpuActivity(settings.interval_s)
         monitor.listeners.append(self._gpus.add)
-        self._held_s = max(patience_s(settings) / 2, _MIN_HELD_S)
+        self._held_s = max(shortest_timeout_s(settings) / 2, _MIN_HELD_S)
         self._ending, self._deciding = threading.Event(), threading.Lock()
         self._answers = False
         self._timer: GilTimer | None = None
         self._stopper: Stopper | None = None
 
     def start(self, context: Context) -> None:
-        settings, wait_s = self._settings, min(patience_s(self._settings) / 10, _MAX_FIRST_WAIT_S)
+        settings, wait_s = self._settings, min(shortest_timeout_s(self._settings) / 10, _MAX_FIRST_WAIT_S)
         if settings.stop_on:
             from gpucal_flow.watchdog.stopping import Stopper
 
@@ -65,11 +65,11 @@ class TaskWatchdog:
             self._answers = True
             options = {name: getattr(settings, name) for name in _STANDBY_OPTIONS}
             stop = self._stopper and [self._stopper.mark, str(self._stopper.verdict_path), self._monitor.origin_s]
-            orders = [os.getpid(), self._held_s, context.requested_gpus, stop, options]
+            request = [os.getpid(), self._held_s, context.requested_gpus, stop, options]
             with contextlib.suppress(OSError, ImportError, AttributeError):  # a static build of Python
                 from gpucal_flow.watchdog.gil_timer import GilTimer
 
-                standby = Launcher("watchdog.standby", json.dumps(orders))
+                standby = Launcher("watchdog.standby", json.dumps(request))
                 self._timer = GilTimer(f"{FOLLOW_TORCH}= {standby.background_line()}")
                 self._timer.set(wait_s + self._held_s)
         start_with_signals_blocked(
@@ -116,7 +116,7 @@ class TaskWatchdog:
         watched = (TaskProcesses(os.getpid()), False) if self._is_command else watched_processes(os.getpid())
         check = ProgressCheck(self._settings, self._gpus, *watched)
         while not self.verdict.stopped_on:
-            self._expect_turn_in(0)
+            self._reset_gil_timer(0)
             self._monitor.catch_up(for_good=False)
             check.run(recording := self._task.statistics())
             with self._deciding:
@@ -125,13 +125,13 @@ class TaskWatchdog:
                     return
                 before, self.verdict = self.verdict, check.verdict
             if self.verdict is not before:
-                self._expect_turn_in(_PUBLISHING_S)
+                self._reset_gil_timer(_PUBLISHING_S)
                 for line in news(before, self.verdict, recording):
                     self._warn(line)
                 self._task.publish()
             elif self._stopper:
                 self._stopper.note_processes()
-            self._expect_turn_in(check.wait_s)
+            self._reset_gil_timer(check.wait_s)
             if self.verdict.stopped_on or self._ending.wait(check.wait_s):
                 return
 
@@ -139,6 +139,6 @@ class TaskWatchdog:
         if self._stopper and (verdict := self._stopper.standbys_verdict()):
             self.verdict = verdict
 
-    def _expect_turn_in(self, seconds: float) -> None:
+    def _reset_gil_timer(self, seconds: float) -> None:
         if self._timer:
             self._timer.set(seconds + self._held_s)

@@ -45,6 +45,6 @@ class Verdict:
         return replace(recording, hang=Hang(self.hang.start_s, end_s), stacks=[])
 
 
-def patience_s(settings: Settings) -> float:
+def shortest_timeout_s(settings: Settings) -> float:
     """The shortest time after which there may be something to say."""
     return min(settings.hang_after_s, settings.idle_after_s) if "idle" in settings.stop_on else settings.hang_after_s

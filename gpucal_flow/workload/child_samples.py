@@ -47,7 +47,7 @@ def gpu_of_this_process() -> str | None:
 
 
 def unpack(data: bytes) -> Delivery:
-    """Raises EOFError, LookupError, TypeError or ValueError for what `ChildOutlet` did not write."""
+    """Raises EOFError, LookupError, TypeError or ValueError for what `SampleWriter` did not write."""
     pids, gpu, table, samples = marshal.loads(data)
     activities = [Activity(kind, order, line and UserLine(*line), *rest) for kind, order, line, *rest in table]
     found = [Sample(float(start_s), float(end_s), tuple(activities[i] for i in ids)) for start_s, end_s, ids in samples]
@@ -59,24 +59,24 @@ def sample_into(folder: str, thread: int, since_s: float) -> None:
 
     The idle time from `since_s` to its first sample may go to the line that is found then.
     """
-    outlet = ChildOutlet(folder)
-    outlet.add(Sample(since_s, since_s, ()))
-    atexit.register(outlet.write)
+    writer = SampleWriter(folder)
+    writer.add(Sample(since_s, since_s, ()))
+    atexit.register(writer.write)
     if util := sys.modules.get("multiprocessing.util"):  # whose forks end without atexit
         with contextlib.suppress(AttributeError):  # it is still being imported
-            util.Finalize(None, outlet.write, exitpriority=0)
-    StackSampler(outlet, thread).run()
+            util.Finalize(None, writer.write, exitpriority=0)
+    StackSampler(writer, thread).run()
 
 
 def deliver_a_stall(folder: str, start_s: float, end_s: float, stack: list[tuple[Any, ...]]) -> None:
     """For a call that held the GIL before this module was imported. `stack` is of the moment at which it returned."""
-    outlet = ChildOutlet(folder, first_count=-1)
+    writer = SampleWriter(folder, first_count=-1)
     activity = StackReader().activity([*map(FrameCopy._make, stack)])
-    outlet.add(Sample(start_s, end_s, could_hold_the_gil((activity,))))
-    outlet.write()
+    writer.add(Sample(start_s, end_s, could_hold_the_gil((activity,))))
+    writer.write()
 
 
-class ChildOutlet:
+class SampleWriter:
     def __init__(self, folder: str, first_count: int = 0) -> None:
         self._folder, self._pids = folder, _ancestry()
         self._samples: list[Sample] = []

@@ -144,23 +144,23 @@ class IdleLedger:
     def _is_idle(self, shares: dict[str, float]) -> bool:
         """Whether any rank's GPU idled or, without ranks, every GPU did."""
         gpus = {process.gpu for process in self.processes.by_pid.values() if process.gpu}
-        ranks = [shares[uuid] for uuid in self._lanes(gpus, shares)]
+        ranks = [shares[uuid] for uuid in self._rank_gpus(gpus, shares)]
         return max(ranks, default=min(shares.values(), default=0)) > (100 - FULLY_BUSY_PCT) / 100
 
-    def _lanes(self, gpus: Collection[str], uuids: Collection[str]) -> dict[str, list[str]]:
+    def _rank_gpus(self, gpus: Collection[str], uuids: Collection[str]) -> dict[str, list[str]]:
         """By UUID, the names by which processes know that GPU."""
-        lanes: dict[str, list[str]] = {}
+        rank_gpus: dict[str, list[str]] = {}
         for device in self._devices() if gpus and len(uuids) > 1 else ():
             names = [gpu for gpu in gpus if _is_named(device, gpu)]
             if names and device.uuid in uuids:
-                lanes[device.uuid] = names
-        return lanes
+                rank_gpus[device.uuid] = names
+        return rank_gpus
 
     def _charge(self, poll: _IdleShares, accounts: dict[str | None, IdleAccount]) -> None:
         moment, shares = self.processes.during(poll.start_s, poll.end_s), poll.idle_shares
-        lanes: dict[str | None, list[str] | None] = {**self._lanes(moment.gpus, shares)}  # type: ignore[dict-item]
+        rank_gpus: dict[str | None, list[str] | None] = {**self._rank_gpus(moment.gpus, shares)}  # type: ignore[dict-item]
         # One process that drives several GPUs may be waiting for any of them, so it answers only for the least idle.
-        for uuid, gpus in (lanes or {None: None}).items():
+        for uuid, gpus in (rank_gpus or {None: None}).items():
             share = shares[uuid] if uuid else min(shares.values(), default=0)
             account, seen = accounts.setdefault(uuid, IdleAccount()), moment
             # A jump from busy to idle may be a reading of the moment, as AMD's is. Only what ran then is sure to idle.

@@ -21,7 +21,7 @@ from gpucal_flow.workload.sampled_processes import MAX_SAMPLES
 from gpucal_flow.workload.stack_sampler import MAX_PERIOD_S, PERIOD_S, Sample, StackSampler
 
 MAX_FILE_BYTES = 2**20
-_TEND_S, _STOP_DEADLINE_S = 0.25, 1.0
+_UPDATE_EVERY_S, _STOP_DEADLINE_S = 0.25, 1.0
 # Sampling begins with the work, and ends if no GPU has shown by then.
 _FIND_GPUS_S = 3.0
 _ACTIVE_WITHIN_S = 12.0
@@ -38,7 +38,7 @@ class IdleWatch:
         self._sampler = StackSampler(self, threading.get_ident(), is_woken=True)
         self._thread = threading.Thread(target=self._sample, name="gpucal-lines", daemon=True)
         self._period_s: float | None = PERIOD_S
-        self._childrens_period_s = self._tended_s = 0.0
+        self._childrens_period_s = self._updated_s = 0.0
         self._has_failed = False
 
     def start(self) -> None:
@@ -77,8 +77,12 @@ class IdleWatch:
             if self.is_resting() and self._ledger.is_at_rest:
                 return
             now_s = time.monotonic() - self._origin_s
-            if wanted != self._ledger.wants_samples or now_s > self._tended_s + _TEND_S or now_s < _FIND_GPUS_S:
-                self._tend(now_s)
+            if (
+                wanted != self._ledger.wants_samples
+                or now_s > self._updated_s + _UPDATE_EVERY_S
+                or now_s < _FIND_GPUS_S
+            ):
+                self._update(now_s)
 
     def lines(self, recording: Recording) -> list[IdleLine]:
         with self._lock, self._harmlessly():
@@ -90,8 +94,8 @@ class IdleWatch:
         with self._harmlessly():
             self._sampler.run()
 
-    def _tend(self, now_s: float) -> None:
-        self._tended_s = now_s
+    def _update(self, now_s: float) -> None:
+        self._updated_s = now_s
         self._take_samples()
         self._ledger.settle(now_s, _is_alive)
         if self._period_s is None:

@@ -37,7 +37,7 @@ class ProcessFollowers:
         self._final: list[Training] | None = None
         self.idle: IdleWatch | None = None
 
-    def look_at_stacks(self, interval_s: float, devices: Callable[[], Sequence[Device]]) -> "IdleWatch":
+    def sample_stacks(self, interval_s: float, devices: Callable[[], Sequence[Device]]) -> "IdleWatch":
         """Call it before `start`, on the work's thread, and give the result every reading."""
         from gpucal_flow.workload.idle_watch import IdleWatch
 

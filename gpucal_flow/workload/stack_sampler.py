@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     activities: tuple[Activity, ...]
 
 
-class Outlet(Protocol):
+class SampleConsumer(Protocol):
     def period_s(self) -> float | None:
         """The time between samples: 0 while the GPUs are busy, and None when it is over."""
 
@@ -55,8 +55,8 @@ class StackSampler:
     second, and `wake` when samples are wanted.
     """
 
-    def __init__(self, outlet: Outlet, thread: int, is_woken: bool = False) -> None:
-        self._outlet, self._thread, self._is_woken = outlet, thread, is_woken
+    def __init__(self, consumer: SampleConsumer, thread: int, is_woken: bool = False) -> None:
+        self._consumer, self._thread, self._is_woken = consumer, thread, is_woken
         self._is_resting = False
         self._reader = StackReader()
         self._alarm = _thread.allocate_lock()
@@ -68,7 +68,7 @@ class StackSampler:
         self._previous: list[UserLine | None] = []
 
     def wake(self) -> None:
-        """Have it ask its outlet again."""
+        """Have it ask its consumer again."""
         with contextlib.suppress(RuntimeError):  # it has been woken already
             self._alarm.release()
 
@@ -88,7 +88,7 @@ class StackSampler:
     def run(self) -> None:
         start_s = seen_s = monotonic()
         cpu_s, debt_s = thread_time(), -MAX_CPU_SHARE * _CREDIT_S
-        while (period_s := self._outlet.period_s()) is not None:
+        while (period_s := self._consumer.period_s()) is not None:
             if not period_s:
                 self._rest()
                 start_s = seen_s = monotonic()
@@ -120,7 +120,7 @@ class StackSampler:
         if end_s - start_s > MAX_PERIOD_S + _STALL_S / 2 and [one.line for one in activities] != self._previous:
             activities = could_hold_the_gil(activities)
         self._previous = [one.line for one in activities]
-        self._outlet.add(Sample(start_s, end_s, activities))
+        self._consumer.add(Sample(start_s, end_s, activities))
 
     def _look_at(self, due_s: float) -> tuple[Activity, ...]:
         """The activities at that moment.

@@ -14,7 +14,7 @@ from gpucal_flow.sinks.sink import FunctionSink, Sink
 from gpucal_flow.util.errors import GpucalError, describe, warn
 
 _NAME = "the profile to W&B"
-_LOOK_EVERY_S = 0.5
+_POLL_S = 0.5
 _UPLOAD_TIMEOUT_S = 1.0
 
 
@@ -32,25 +32,25 @@ class _ActiveRun:
         self._run: Any = None
         self._lock = threading.Lock()
         self._ended = threading.Event()
-        self._looker = threading.Thread(target=self._keep_looking, name="gpucal-wandb", daemon=True)
+        self._poller = threading.Thread(target=self._poll_for_a_run, name="gpucal-wandb", daemon=True)
 
     def write(self, profile: Profile) -> None:
         if figures.is_final(profile):
             self._ended.set()
-        elif self._looker.ident is None:  # a short run would begin and end between two snapshots
-            start_with_signals_blocked(self._looker)
-        if run := self._look():
+        elif self._poller.ident is None:  # a short run would begin and end between two snapshots
+            start_with_signals_blocked(self._poller)
+        if run := self._find_run():
             # Committing would advance the run's step, and W&B would then drop what the work logs for that step.
             _log(run, profile, self._readings, commit=False)
         elif self._run is None and figures.is_final(profile):
             raise GpucalError("no run was active: call wandb.init()")
 
-    def _keep_looking(self) -> None:
-        while not self._ended.wait(_LOOK_EVERY_S):
+    def _poll_for_a_run(self) -> None:
+        while not self._ended.wait(_POLL_S):
             with contextlib.suppress(Exception):  # the next write meets it too, and says so
-                self._look()
+                self._find_run()
 
-    def _look(self) -> Any:
+    def _find_run(self) -> Any:
         with self._lock:
             run = getattr(sys.modules.get("wandb"), "run", None)
             if run is not None and run is not self._run:

@@ -40,7 +40,7 @@ class _Batch(threading.local):
         """The iterator that this batch alone was fetched from, and its size."""
         self.has_graph = False
 
-    def is_the_loaders(self, items: int) -> bool:
+    def is_same_fetch(self, items: int) -> bool:
         """Whether a call on so many items is one more on the fetched batch, as in augmenting, decoding or denoising."""
         return self.loader is not None and self.loader[1] == items and self.loader[0]() is not None
 
@@ -53,7 +53,7 @@ class _Open(NamedTuple):
 
 
 class InferenceWatch:
-    """A batch begins with a fetch, or when the loop comes round: a model is called from where it was in this batch."""
+    """A batch begins with a fetch, or with a new iteration: a model is called from where it was in this batch."""
 
     def __init__(self, torch: Any, tracker: Tracker, gpu: TrainingGpu, observer: Observer, shapes: ShapeLog) -> None:
         self._torch, self._tracker, self._gpu, self._shapes = torch, tracker, gpu, shapes
@@ -189,8 +189,8 @@ class InferenceWatch:
         """The size of the batch that this call begins, or None if it goes on with one."""
         batch, key = self._batch, (call.site, id(model))
         calls, fetched, batch.fetched = batch.calls, batch.fetched, None
-        comes_round = key in calls and not batch.is_the_loaders(items)
-        is_first = fetched is not None or comes_round or not 0 < len(calls) < MAX_CALLS_A_BATCH
+        is_next_iteration = key in calls and not batch.is_same_fetch(items)
+        is_first = fetched is not None or is_next_iteration or not 0 < len(calls) < MAX_CALLS_A_BATCH
         is_first, model.was_training = is_first or model.was_training != call.module.training, call.module.training
         if not is_first and not model.calls:  # a model for each batch, and not an ensemble's first round
             is_first = self._built_at is not None or next(iter(calls.values())).weight() is None
