@@ -68,8 +68,9 @@ POLICIES = """
 PODS = """
 from kubernetes.client import ApiClient, models as k8s
 import gpucal_flow as gc
+from gpucal_flow import result
 from gpucal_flow.sizing.advice import usage
-usage._LONG_ENOUGH_S = 0  # so that a short run is a good one
+usage._LONG_ENOUGH_S, result.too_short = 0, lambda recording: ()  # so that a short run is a good one
 
 def start_the_pod(context):
     from airflow.models.taskinstance import TaskInstance

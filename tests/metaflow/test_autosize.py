@@ -1,14 +1,19 @@
 """autosize=True in real flows. runs/test_autosize.py has the decision's cases."""
 
+import re
+
 import pytest
 
-from tests.support.driver import H100
+from tests.support.driver import FIRST_READING, H100
 from tests.support.flows import AS_A_POD, Flow, on_s3, one_step
 
 pytestmark = pytest.mark.compat
 
 CONTEXTS = "[t.data.gpu_profile_data['gpucal']['context'] for t in run['start']]"
 STEP = "@gpu_profile(autosize=True,interval=0.2) @resources(gpu=1,cpu=16,memory=64000)"
+SHORT_RUNS_COUNT = """from gpucal_flow import result
+from gpucal_flow.sizing.advice import usage
+usage._LONG_ENOUGH_S, result.too_short = 0, lambda recording: ()"""
 
 
 def in_force(context):
@@ -16,15 +21,18 @@ def in_force(context):
 
 
 def test_an_over_asked_step_shrinks_after_three_runs(driver, tmp_path):
-    before = (
-        "from gpucal_flow.sizing.advice import usage\nusage._LONG_ENOUGH_S = 0  # so that a short run is a good one"
-    )
     driver.gpus(1, H100, utilization=99)
-    flow = Flow(tmp_path, one_step(STEP, "time.sleep(0.7)", before))
+    driver.log_calls()
+    flow = Flow(tmp_path, one_step(STEP, f"os.system({FIRST_READING!r})", SHORT_RUNS_COUNT))
     flow.environment["GPUCAL_AUTOSIZE_TIMEOUT"] = "60"
-    for runs in range(3):
-        assert f"needs three good runs with this request, and has {runs}" in flow.run()
-    assert "to 1,024 MiB. That covers the peaks of its last 3 good runs" in flow.run()
+    logs = [flow.run() for _ in range(4)]
+    assert [re.findall(r"gpucal: Autosize (left|cut)\b.* (?:has|last) (\d)", log) for log in logs] == [
+        [("left", "0")],
+        [("left", "1")],
+        [("left", "2")],
+        [("cut", "3")],
+    ]
+    assert "to 1,024 MiB" in logs[-1]
     (context,), ids = flow.ask(f"[{CONTEXTS}, [finding.id for finding in gc.load(run['start'].task).findings]]")
     assert (context["requested_gpus"], context["requested_memory_mib"], "autosize" in ids) == (1, 1024, True)
     assert context["autosize"] == {
