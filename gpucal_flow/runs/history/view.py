@@ -58,7 +58,7 @@ def history_report(record: HistoryRecord) -> HistoryReport:
     views = [step_view(step, record) for step in steps[:MAX_STEP_PAGES]]
     ids = {step.name: view.id for step, view in zip(steps, views, strict=False)}
     terms = terms_of(record)
-    step_columns = {terms.step.title(): attrgetter("name"), **_STEP_COLUMNS}
+    step_columns: dict[str, Callable[..., str | None]] = {terms.step.title(): attrgetter("name"), **_STEP_COLUMNS}
     listed = _table(f"{terms.step.title()}s", step_columns, steps)
     groups = {terms.flow: record.flows, "user": record.users, "project": record.projects}
     by_group = [
