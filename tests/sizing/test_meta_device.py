@@ -77,6 +77,22 @@ class TestWithTransformers:
             assert (found.rough, found.allocated_gib) == (True, pytest.approx(expected.allocated_gib, rel=0.05))
             assert found.parts["kv_cache"] == pytest.approx(expected.parts["kv_cache"], rel=0.01)
 
+    @pytest.mark.parametrize(
+        ("model_type", "keys", "tokens", "values"),
+        [
+            ("starcoder2", {"num_hidden_layers": 2, "sliding_window": 4096}, 2 * 4096, 2 * 2 * 128),
+            ("inkling_text", {"num_hidden_layers": 2, "layer_types": ["hybrid_sliding"] * 2}, 2 * 512, 2 * 16 * 128),
+            ("gemma3n_text", {"num_hidden_layers": 10, "num_kv_shared_layers": 5}, 32_768 + 4 * 512, 2 * 2 * 256),
+            ("longcat_flash", {"num_layers": 2, "num_hidden_layers": 4}, 4 * 32_768, 512 + 64),
+            ("zamba2", {"num_hidden_layers": 3, "layers_block_type": ["hybrid"] * 3}, 3 * 32_768, 2 * 32 * 160),
+        ],
+        ids=["one window", "a window by another name", "a shared cache", "two attentions a layer", "shared weights"],
+    )
+    def test_the_cache_is_that_of_the_layers_that_keep_one(self, model_type, keys, tokens, values):
+        config = {"model_type": model_type} | keys
+        found = gc.estimate(config, method="inference", seq=32_768, gpu="B200")
+        assert found.parts["kv_cache"] == pytest.approx(tokens * values * 2 / 2**30, rel=0.01)
+
     @pytest.mark.slow
     @pytest.mark.parametrize("model_type", ["resnet", "swin", "dinov2"])
     def test_a_vision_model_is_sized_from_a_trace_of_one_image(self, monkeypatch, model_type):

@@ -23,7 +23,7 @@ from gpucal_flow.util.errors import GpucalError
 # Importing torch and transformers takes most of it. The largest models are built in a few seconds.
 TIMEOUT_S = 120
 _IN_A_LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
-_TOWER = re.compile(r"vision|visual|image|audio|speech|vqmodel|projector")
+_TOWER = re.compile(r"vision|visual|image|video|audio|speech|vqmodel|projector|connector")
 _POSITIONS = re.compile(r"(wpe|position_embeddings|embed_positions)\.weight$")
 _RECURRENT = re.compile(r"A_log|dt_bias|time_decay|recurrent_param|linear_attn|mlstm")
 _ATTENDS = re.compile(r"att(n|ention)|(^|\.)[qkvo]_(proj|lin)", re.IGNORECASE)
@@ -38,10 +38,12 @@ class Weight(NamedTuple):
     shape: list[int]
     """With a matrix's inputs last."""
     is_matrix: bool
+    is_shared: bool
+    """It is stored under an earlier name."""
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return 0 if self.is_shared else math.prod(self.shape)
 
     @property
     def module(self) -> str:
@@ -83,7 +85,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _from_measurements(name: str, weights: list[Weight], measured: Mapping[str, Any]) -> Architecture:
-    matrices = (weight for weight in weights if weight.is_matrix and len(weight.shape) == 2)
+    matrices = (weight for weight in weights if weight.is_matrix and len(weight.shape) == 2 and weight.size)
     linears = (
         Linear(one.module, (_role(one) or "linear",), "layer", one.shape[1], one.shape[0], used=0) for one in matrices
     )
@@ -119,7 +121,8 @@ def _from_layers(name: str, weights: list[Weight], built: Mapping[str, Any]) -> 
     ]
     # Where layers share their weights, each still has its own activations.
     again = replace(stack[-1], linears=tuple(replace(one, stored=0) for one in stack[-1].linears), other_parameters=0)
-    stack += [again] * (min(_one_size(keys, "num_hidden_layers"), MAX_LAYERS) - len(stack))
+    found_layers = sum(max(len(layer.attentions), 1) for layer in stack)  # some configs count each attention as one
+    stack += [again] * (min(_one_size(keys, "num_hidden_layers"), MAX_LAYERS) - found_layers)
     widening = sum(one.outputs * one.used for layer in stack for one in layer.linears if "up" in one.roles)
     has_positions = any(_POSITIONS.search(weight.name) for weight in own)
     return Architecture(
@@ -154,6 +157,8 @@ def _role(weight: Weight) -> str | None:
 def _layer(weights: list[Weight], keys: Keys, width: int, index: int, in_encoder: bool) -> Layer:
     types = keys.get("layer_types")
     kind = str(types[index]) if isinstance(types, list) and index < len(types) else ""
+    if "sliding" in kind or not types:  # as in transformers' own cache; without a window it is full attention
+        kind = "sliding_attention"
     recurrent = {weight.name.partition(".")[0] for weight in weights if _RECURRENT.search(weight.name)}
     parts: dict[str, list[Weight]] = {"recurrence": [], "attention": [], "cross": [], "mlp": []}
     for weight in weights:
@@ -170,6 +175,10 @@ def _layer(weights: list[Weight], keys: Keys, width: int, index: int, in_encoder
     layer += _mlp(_matrices(parts["mlp"]), keys, width) + _recurrence(_matrices(parts["recurrence"]), keys, width)
     for part, its_kind in (("attention", kind), ("cross", "cross")):
         layer += _attention(_matrices(parts[part]), keys, width, its_kind, qk_norm) if parts[part] else Layer()
+    shared = {weight.module for weight in weights if weight.is_shared}
+    layer = replace(
+        layer, linears=tuple(replace(one, stored=0) if one.name in shared else one for one in layer.linears)
+    )
     return replace(layer, caches=(), in_encoder=1) if in_encoder else layer
 
 
@@ -206,7 +215,7 @@ def _recurrence(weights: list[Weight], keys: Keys, width: int) -> Layer:
     inner = max((weight.shape[-1] for weight in weights if weight.shape[-2] == width), default=width)
     state = next(filter(None, (_one_size(keys, key) for key in _STATE_KEYS)), 128)
     linears = tuple(
-        Linear(one.module, ("linear",), "layer", one.shape[-1], one.size // one.shape[-1]) for one in weights
+        Linear(one.module, ("linear",), "layer", one.shape[-1], math.prod(one.shape[:-1])) for one in weights
     )
     return Layer(linears=linears) + mixers.recurrent_state(math.gcd(inner, 8), inner, state, 2 * inner, 4)
 
@@ -220,7 +229,8 @@ def _attention(weights: list[Weight], keys: Keys, width: int, kind: str, qk_norm
     value_width = outputs["v"] // kv_heads if "v" in outputs else _one_size(keys, "v_head_dim") or key_width
     latents = [weight.shape[0] for weight in main if "kv_a_proj" in weight.name]
     sizes = [(1, latent) for latent in latents] or [(kv_heads, key_width + value_width)]
-    caches = [mixers.token_cache(keys, kind, *size) for size in sizes]
+    reuses_cache = "q" in outputs and not any("k" in weight.module.split(".")[-1] for weight in main)
+    caches = [] if reuses_cache else [mixers.token_cache(keys, kind, *size) for size in sizes]
     if len(main) < len(weights) and _one_size(keys, "index_head_dim"):
         caches.append(Cache("full", 1, _one_size(keys, "index_head_dim")))
 

@@ -19,7 +19,8 @@ _KERNEL_CHOICE = "_implementation"
 # For a config that names no class, the first of these that takes it.
 _AUTO_CLASSES = ("ForCausalLM", "ForImageTextToText", "ForSeq2SeqLM", "ForMaskedLM", "ForImageClassification", "")
 # A config answers to these, whatever its own names for them.
-_STANDARD_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "layer_types")
+_STANDARD_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_STANDARD_KEYS += ("layer_types", "sliding_window")
 _IMAGE_SIZE, _SAMPLES, _TOKENS = 224, 10 * 16_000, 64
 # Enough inputs that what does not grow with the batch counts for little.
 _BATCH = 32
@@ -46,11 +47,15 @@ def inspect_model(content: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(Exception):  # one that differs between layers has no single value
             keys[key] = getattr(text, key)
     embeddings, head = (_weight(getter) for getter in (model.get_input_embeddings, model.get_output_embeddings))
+    distinct = dict(model.named_parameters())
     reads_text = model.main_input_name == "input_ids" and (model.can_generate() or not model.config.sub_configs)
     return {
         "class": type(model).__name__,
         "keys": keys,
-        "weights": [_described(model, name, weight) for name, weight in model.named_parameters()],
+        "weights": [
+            (*_described(model, name, weight), name not in distinct)
+            for name, weight in model.named_parameters(remove_duplicate=False)
+        ],
         "embeddings": embeddings is not None and list(embeddings.shape),
         "has_head": head is not None or model.can_generate(),
         "tied": head is embeddings,
