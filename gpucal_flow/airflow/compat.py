@@ -144,6 +144,17 @@ def database_xcom(ti: Any, key: str) -> object:
     return BaseXCom.get_one(key=key, **_coordinates(ti))
 
 
+def push_to_backend(ti: Any, key: str, value: object) -> None:
+    """`xcom_push`, for a trigger."""
+    from airflow.sdk.execution_time.xcom import XCom
+
+    XCom.set(key, value, **_coordinates(ti))
+
+
+def backend_xcom(ti: Any, key: str) -> object:
+    return ti.xcom_pull(task_ids=ti.task_id, key=key, map_indexes=ti.map_index)
+
+
 def _coordinates(ti: Any) -> dict[str, Any]:
     map_index = -1 if ti.map_index is None else ti.map_index
     return {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": map_index}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -69,7 +69,7 @@ class GpuPodTrigger(KubernetesPodTrigger):
             async for event in super().run():
                 refreshing.cancel()
                 with contextlib.suppress(asyncio.TimeoutError):  # the log may be gone before a worker is free
-                    await asyncio.wait_for(self._refresh(), _LAST_READ_S)
+                    await asyncio.wait_for(self._refresh(is_last=True), _LAST_READ_S)
                 event.payload[ENDING_KEY] = to_plain(self._ending)
                 yield event
         finally:
@@ -81,16 +81,26 @@ class GpuPodTrigger(KubernetesPodTrigger):
             await asyncio.sleep(max(refresh_wait_s(time.monotonic() - origin_s), MIN_REFRESH_S))
             await self._refresh()
 
-    async def _refresh(self) -> None:
+    async def _refresh(self, is_last: bool = False) -> None:
         if not self._has_run:
             return
         began_s = time.monotonic()
         since_s = OVERLAP_S if self._read_at_s is None else math.ceil(began_s - self._read_at_s + MIN_REFRESH_S)
-        try:
+        with self._harmlessly():
             lines = await self._read_marked(self.pod_name, self.pod_namespace, self.base_container_name, since_s)
             self._read_at_s = began_s
-            if payload := await asyncio.to_thread(self._new_payload, lines):
-                await sync_to_async(compat.push_to_database)(self.task_instance, XCOM_KEY, payload)
+            await asyncio.to_thread(lambda: [self._reader.feed(line.encode()) for line in lines])
+        with self._harmlessly():
+            # The tab cannot follow a backend's reference, and each write would leave it another object to keep.
+            is_live = compat.may_push_to_database()
+            if (is_live or is_last) and (payload := await asyncio.to_thread(self._new_payload)):
+                push = compat.push_to_database if is_live else compat.push_to_backend
+                await sync_to_async(push)(self.task_instance, XCOM_KEY, payload)
+
+    @contextlib.contextmanager
+    def _harmlessly(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # noqa: BLE001
             has_no_log = getattr(error, "status", None) in (400, 404)  # not yet, or no more
             if not has_no_log and not self._has_warned:
@@ -99,8 +109,6 @@ class GpuPodTrigger(KubernetesPodTrigger):
                     "gpucal: could not refresh the GPU tab; the work is not affected (%s)", describe(error)
                 )
 
-    def _new_payload(self, lines: list[str]) -> dict[str, Any] | None:
-        for line in lines:
-            self._reader.feed(line.encode())
+    def _new_payload(self) -> dict[str, Any] | None:
         before, self._stored = self._stored, self._reader.latest()
         return payload_of(self._stored) if self._stored and self._stored is not before else None

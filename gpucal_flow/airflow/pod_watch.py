@@ -108,8 +108,8 @@ class PodWatch:
             ending = timed_out or self._airflows_ending or self._ending or deleted
             if last := self._reader.latest() or self._left_by_trigger():
                 is_skip = isinstance(error, compat.AirflowSkipException) and not ending
-                # After `on_kill` the operator may return as if all were well.
-                has_succeeded = is_skip or (error is None and not self._airflows_ending)
+                # The operator may return as if all were well: after `on_kill`, or if stopped work exits with 0.
+                has_succeeded = is_skip or not (error or self._airflows_ending or pod_endings.is_final(last))
                 profile = pod_endings.on_node(pod_endings.concluded(last, ending, has_succeeded), self._node)
                 self._dispatcher.finish(profile)
                 if error and not is_skip and self.options.retry_by_cause:
@@ -171,7 +171,10 @@ class PodWatch:
 
     def _left_by_trigger(self) -> Profile | None:
         """An evicted pod's log goes with it."""
-        document = compat.database_xcom(self._context["ti"], XCOM_KEY) if self._has_resumed and compat.HAS_TAB else None
+        if not (self._has_resumed and compat.HAS_TAB):
+            return None
+        read = compat.database_xcom if compat.may_push_to_database() else compat.backend_xcom
+        document = read(self._context["ti"], XCOM_KEY)
         return Profile(*codec.decode(document)) if document else None
 
 

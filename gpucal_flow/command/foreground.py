@@ -38,8 +38,10 @@ class Command:
     handler, and a second Ctrl-C means "abort" to many programs.
     """
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._arguments = arguments
+    def __init__(self, arguments: Sequence[str], would_miss: Callable[[int, int], bool] | None = None) -> None:
+        """`would_miss(pid, number)` tells a signal that the command would not have got without us."""
+        self._arguments, self._would_miss = arguments, would_miss
+        self.passed_on: set[int] = set()
         self._has_started = False
         # Each signal with the time at which it came, or with None if the command was not there to get it.
         self._signals: queue.SimpleQueue[tuple[int, float | None]] = queue.SimpleQueue()
@@ -101,7 +103,10 @@ class Command:
                     answered_s[number] = time.monotonic()
                 elif is_shared is None:
                     is_shared = number in _FROM_THE_KEYBOARD and _in_the_foreground()
+                if came_s is not None and self._would_miss and self._would_miss(process.pid, number):
+                    continue
                 if came_s is None or not is_shared or _has_left_our_group(process.pid):
+                    self.passed_on.add(number)
                     process.send_signal(number)
 
 

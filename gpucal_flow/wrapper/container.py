@@ -1,9 +1,7 @@
 """What runs in the container once gpucal is unpacked: the gate, the command, and updates in the log."""
 
-import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,18 +15,16 @@ from gpucal_flow.processes.threads import start_with_signals_blocked
 from gpucal_flow.result import Profile, card_of
 from gpucal_flow.session import Session
 from gpucal_flow.sinks.sink import FunctionSink
-from gpucal_flow.sources.process_tree import read_text
 from gpucal_flow.util.bounded import parse_json
 from gpucal_flow.util.errors import warn
 from gpucal_flow.workload.job import variables_for
+from gpucal_flow.wrapper.pid_1 import reap_orphans
 from gpucal_flow.wrapper.updates import marked_lines
 from gpucal_flow.wrapper.watched_command import WatchedCommand
 
 CONFIG_FILE = "config.json"
 _REFUSED = 1  # as `gpucal check` exits
 _STDERR = 2  # standard output may be the task's result
-# A child that we started ourselves is reaped by its own thread long before this.
-_REAP_AFTER_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -70,8 +66,8 @@ def prepare(folder: str, command: Sequence[str]) -> Callable[[], int]:
             session.finish(None)
             return _REFUSED
         if os.getpid() == 1:
-            start_with_signals_blocked(threading.Thread(target=_reap_orphans, name="gpucal-reaper", daemon=True))
-        return WatchedCommand(command, settings).run(session)
+            start_with_signals_blocked(threading.Thread(target=reap_orphans, name="gpucal-reaper", daemon=True))
+        return WatchedCommand(command, settings, is_pod=True).run(session)
 
     return run
 
@@ -83,14 +79,3 @@ def _send_card(profile: Profile) -> None:
 def _send(document: codec.Document) -> None:
     for line in marked_lines(document):
         os.write(_STDERR, line)
-
-
-def _reap_orphans() -> None:
-    """PID 1 adopts the work's orphans, and each would stay a zombie. To wait for any child would steal the work's."""
-    while True:
-        stats = {int(path.parent.name): read_text(path) for path in Path("/proc").glob("[0-9]*/stat")}
-        zombies = [pid for pid, stat in stats.items() if stat.rpartition(")")[2].split()[:2] == ["Z", "1"]]
-        time.sleep(_REAP_AFTER_S)
-        for pid in zombies:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)

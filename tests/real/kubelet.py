@@ -105,6 +105,10 @@ class Kubelet:
     def pods_of(self, task_id):
         return [name for name, pod in list(self.specs.items()) if pod["metadata"]["labels"]["task_id"] == task_id]
 
+    def log_of(self, pod):
+        log = self._containers[pod]["base"].log if pod in self._containers else []
+        return b"".join(entry for _, entry in log).decode()
+
     def oom_kill(self, pod):
         """As the kernel ends a whole container on cgroup v2."""
         self._containers[pod]["base"].reason = "OOMKilled"

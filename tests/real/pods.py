@@ -6,11 +6,13 @@ import os
 import re
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.airflow.pod_spec import FOLDER
+from tests.airflow.test_xcom_backend import BACKEND
 from tests.real.kubelet import NODE, Kubelet
 from tests.support.airflows import Airflow
 from tests.support.driver import H100, Script, uuid_of
@@ -31,6 +33,7 @@ DAGS = f"""
 import os
 from datetime import timedelta
 from pathlib import Path
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.sdk import DAG, task
 from gpucal_flow.airflow import GpuPodOperator
 from kubernetes.client import V1ResourceRequirements
@@ -38,10 +41,10 @@ from kubernetes.client import V1ResourceRequirements
 HOME = Path(os.environ["AIRFLOW_HOME"])
 POD = {{"namespace": "default", "startup_check_interval_seconds": 1}}
 
-def pod(name, **given):
+def pod(name, operator=GpuPodOperator, **given):
     with DAG(name) as globals()[name]:
         work = {{"image": "python", "cmds": ["python", "-c", {WORK!r}], "arguments": [name]}}
-        GpuPodOperator(task_id=name, **POD | work | given)
+        operator(task_id=name, **POD | work | given)
 
 def note(name):
     return lambda *arguments: (HOME / name).write_text(getattr(arguments[0], "id", "called"))
@@ -54,6 +57,8 @@ pod("evicted", deferrable=True)
 pod("reattached", retries=1, retry_delay=timedelta(0))
 pod("late", execution_timeout=timedelta(seconds=25))
 pod("terminated", gpu_profile={{"export": "otlp"}})
+pod("terminated_plain", KubernetesPodOperator)
+pod("checkpoints", cmds=["python", "-c", {WORK.replace("exit(143)", "exit(0)")!r}])
 pod("invalid", env_vars={{"A": "1"}}, image_pull_policy="Sometimes")
 pod("mistyped", arguments=["."], pre_execute=lambda context: os.environ.update(GPUCAL_INTERVAL="a typo"))
 IDLE = {{"SCRIPTED_NVML": str(HOME / "gpus/idle")}}
@@ -251,12 +256,59 @@ def test_a_try_that_reattaches_after_its_worker_died_gets_the_whole_run(airflow)
 def test_a_pod_is_exported_live_and_a_task_that_is_terminated_ends_its_pod_and_keeps_its_profile(airflow, collector):
     live(airflow, "terminated")
     wait_for(lambda: any(uuid_of(1).encode() in body for _, body in collector.received), 120, 1)
-    instance = airflow.request("/api/v2/dags/terminated/dagRuns/r/taskInstances/terminated")[1]
-    os.kill(instance["pid"], signal.SIGTERM)
-    ends(airflow, "terminated", "success")  # as KubernetesPodOperator does, whose `on_kill` turns its verdict off
+    os.kill(airflow.column("terminated", "pid"), signal.SIGTERM)
+    ends(airflow, "terminated", "success")  # as the next test shows for KubernetesPodOperator
     profile = stored(airflow, "terminated")
     assert (profile["status"], profile["error"]) == ("fail", "AirflowTaskTerminated")
     assert any(path == "/v1/logs" and b"failure-cause" in body for path, body in collector.received)
+
+
+def test_airflow_calls_a_terminated_task_a_success_without_us_too(airflow):
+    airflow.trigger("terminated_plain")
+    (pod,) = wait_for(lambda: airflow.node.pods_of("terminated_plain"), 200, 1)
+    wait_for(lambda: airflow.node.log_of(pod).count("40%") >= 8, 200, 1)
+    os.kill(airflow.column("terminated_plain", "pid"), signal.SIGTERM)
+    assert "saving a checkpoint" in ends(airflow, "terminated_plain", "success")
+
+
+def test_drained_work_that_exits_with_0_is_a_success_to_airflow_and_green_on_no_page_of_ours(
+    airflow, cluster, open_tab
+):
+    pod = live(airflow, "checkpoints")
+    cluster.core.create_namespaced_pod_eviction(pod, "default", {"metadata": {"name": pod}})
+    ends(airflow, "checkpoints", "success")
+    profile = stored(airflow, "checkpoints")
+    assert (profile["state"], cause(profile)) == ("failed", "evicted")
+    tab = open_tab("checkpoints")
+    tab.locator(".answer.fail").wait_for()
+    assert tab.locator(".state").inner_text() == "success, says Airflow"
+    (row,) = airflow.request("/gpucal/dags/checkpoints/tries?run_id=r")[1]["rows"]
+    (attempt,) = airflow.request("/gpucal-history/tasks?dag=checkpoints")[1]["tasks"]
+    assert (row["status"], attempt["state"]) == ("fail", "failed")
+
+
+def test_a_deferred_pod_writes_nothing_past_an_xcom_backend_that_can_purge_only_its_own(airflow, tmp_path):
+    (tmp_path / "backend.py").write_text(BACKEND)
+    names = ("KUBECONFIG", "AIRFLOW_CONN_KUBERNETES_DEFAULT", "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL")
+    own = Airflow(
+        tmp_path / "home",
+        DAGS + 'pod("purged", deferrable=True, retries=1, retry_delay=timedelta(0))',
+        PYTHONPATH=str(tmp_path),
+        AIRFLOW__CORE__XCOM_BACKEND="backend.Files",
+        **{name: airflow.environment[name] for name in names},
+    )
+    with own.serving(also=["triggerer --skip-serve-logs"]):
+        own.trigger("purged")
+        wait_for(lambda: own.state("purged")[0] == "deferred", 200, 1)
+        (pod,) = wait_for(lambda: airflow.node.pods_of("purged"))
+        wait_for(lambda: airflow.node.log_of(pod).count("::gpucal:: 1/") >= 5, 200, 1)
+        assert own.xcom("purged") is None
+        airflow.node.evict(pod)
+        (airflow.node.shared / "purged").touch()
+        wait_for(lambda: own.state("purged") == ("success", 2), 400, 1)
+    first = own.stored_state("purged")
+    assert (first["state"], cause(first)) == ("interrupted", "evicted")
+    assert json.loads(Path(own.xcom("purged")).read_text())["state"] == "finished"
 
 
 def test_a_pod_that_the_api_refuses_is_logged_without_the_archive(airflow):

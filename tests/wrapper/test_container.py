@@ -1,6 +1,8 @@
 """A wrapped command, in an "image" whose Python has only its standard library."""
 
 import ast
+import contextlib
+import functools
 import json
 import re
 import shutil
@@ -9,6 +11,7 @@ import subprocess
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpucal_flow.health.check.criteria import resolve_criteria
@@ -19,7 +22,9 @@ from gpucal_flow.wrapper import boot, launch
 from gpucal_flow.wrapper.container import WrapperConfig
 from gpucal_flow.wrapper.updates import UpdateReader, unmarked
 from tests.support.driver import FIRST_READING, uuid_of
+from tests.support.waiting import wait_for
 
+AS_PID_1 = [shutil.which("unshare"), "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
 TASK = Context("airflow", "dag/run/task", 1)
 UNPROFILED = "gpucal: this container is neither checked nor profiled: "
 
@@ -31,13 +36,13 @@ def container(driver, tmp_path):
     (tmp_path / "image/bin/sh").symlink_to(shutil.which("sh"))
     (tmp_path / "base64.py").write_text("raise SystemExit('the user has a module of that name')")
 
-    def start(*command, variables=(), **config):
+    def start(*command, variables=(), runtime=(), **config):
         how = launch.launch_for(command[0], WrapperConfig(TASK, **config), str(tmp_path / "volume"))
         ours = how.variables | how.archive
         assert sum(map(len, ours.values())) < 2**20 * 3 // 4  # half of what etcd takes for an object
         environment = {"PATH": str(tmp_path / "image/bin"), **driver.environment, **dict(variables), **ours}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*how.command, *command], env=environment, cwd=tmp_path, **pipes)
+        return subprocess.Popen([*runtime, *how.command, *command], env=environment, cwd=tmp_path, **pipes)
 
     return start
 
@@ -80,6 +85,48 @@ def test_a_signal_reaches_the_work_and_the_last_update_follows_its_end(container
     process.send_signal(signal.SIGTERM)
     status, output, _, profile = ended(process)
     assert (status, output, recording_of(profile).error) == (7, "saved\n", "exit code 7")
+
+
+def is_asleep(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return all(one.status() != psutil.STATUS_RUNNING for one in (process, *process.children()))
+
+
+def python_that(prepares, waits="signal.pause()"):
+    code = f"""import os, signal
+signal.signal(signal.SIGXCPU, lambda *_: os._exit(5))
+{prepares}
+print("ready", flush=True)
+while True: {waits}"""
+    return ["python", "-c", code]
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "error"),
+    [
+        (python_that("pass"), 5, "exit code 5"),
+        (["sh", "-c", "trap 'exit 5' XCPU; echo ready; while /bin/sleep 0.1; do :; done"], 5, "exit code 5"),
+        (python_that("signal.signal(15, lambda *_: os._exit(0))"), 0, "exit code 0, after SIGTERM"),
+        (python_that("signal.pthread_sigmask(0, [15])", "os._exit(signal.sigwait([15]))"), 15, "exit code 15"),
+    ],
+    ids=["no handler", "a shell with no trap", "exits with 0", "sigwait"],
+)
+def test_sigterm_does_to_the_work_what_it_would_do_to_pid_1_and_stopped_work_has_not_finished(
+    container, tmp_path, command, code, error
+):
+    if not AS_PID_1[0] or subprocess.run([*AS_PID_1, "true"], check=False).returncode:
+        pytest.skip("needs user namespaces")
+    plain = subprocess.Popen([*AS_PID_1, *command], env={"PATH": str(tmp_path / "image/bin")}, stdout=subprocess.PIPE)
+    wrapped = container(*command, runtime=AS_PID_1)
+    for process in (plain, wrapped):
+        assert process.stdout.readline() == b"ready\n"
+        (first,) = psutil.Process(process.pid).children()
+        wait_for(functools.partial(is_asleep, first))
+        for number in (signal.SIGTERM, signal.SIGXCPU) if code == 5 else (signal.SIGTERM,):
+            first.send_signal(number)
+    plain.communicate(timeout=120)
+    status, _, _, profile = ended(wrapped)
+    assert (plain.returncode, status, profile.status, recording_of(profile).error) == (code, code, "fail", error)
 
 
 def test_a_gate_that_refuses_keeps_the_work_from_running(container):
