@@ -89,13 +89,13 @@ test-cluster: .compat/cluster/.installed
 
 # Needs micromamba, Chromium, and user namespaces for bubblewrap.
 test-real: .venv/.dev .compat/real/.installed .compat/fab/.installed
-	$(BIN)/pytest tests/real/pods.py tests/real/argo.py tests/real/datastore.py
+	$(BIN)/pytest tests/real/pods.py tests/real/argo.py tests/real/datastore.py tests/real/recipes.py
 	$(BIN)/pytest tests/real/autosize.py
 	$(BIN)/pytest -m 'not gpu' tests/multinode/test_real_jobs.py
 	.compat/fab/bin/pytest tests/cluster/fab_roles.py
 
 # This Python, with nothing installed, is the one in the pods' image.
-.compat/real/.installed: PINNED = kubernetes-server=1.34.3 etcd=3.4.16 seaweedfs=4.18 bubblewrap python=3.10
+.compat/real/.installed: PINNED = kubernetes-server=1.34.3 etcd=3.4.16 seaweedfs=4.18 openssh bubblewrap python=3.10
 .compat/real/.installed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.compat/real --channel conda-forge $(PINNED)
 	@touch $@

@@ -1,7 +1,7 @@
 """Work that runs in a pod, a container or over SSH, where the GPU is not the worker's.
 
 A pod's image needs only Python. A container or an SSH host needs gpucal-flow installed, and its operator returns the
-profile; those two tasks have been parsed by Airflow, and never run.
+profile if the work succeeds. The container's command has been run, but not under Docker.
 """
 
 from airflow.providers.docker.operators.docker import DockerOperator
