@@ -89,7 +89,7 @@ class GpuPodTrigger(KubernetesPodTrigger):
         with self._harmlessly():
             lines = await self._read_marked(self.pod_name, self.pod_namespace, self.base_container_name, since_s)
             self._read_at_s = began_s
-            await asyncio.to_thread(lambda: [self._reader.feed(line.encode()) for line in lines])
+            await asyncio.to_thread(self._feed, lines)
         with self._harmlessly():
             # The tab cannot follow a backend's reference, and each write would leave it another object to keep.
             is_live = compat.may_push_to_database()
@@ -108,6 +108,10 @@ class GpuPodTrigger(KubernetesPodTrigger):
                 self.log.warning(
                     "gpucal: could not refresh the GPU tab; the work is not affected (%s)", describe(error)
                 )
+
+    def _feed(self, lines: list[str]) -> None:
+        for line in lines:
+            self._reader.feed(line.encode())
 
     def _new_payload(self) -> dict[str, Any] | None:
         before, self._stored = self._stored, self._reader.latest()
