@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.compat, pytest.mark.timeout(600)]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpu_dag.py"
 IS_AIRFLOW_3 = metadata.version("apache-airflow") >= "3"
 DAGS = """
-import copy, os, signal, sys, time
+import copy, os, signal, sys, threading, time
 from datetime import timedelta
 from pathlib import Path
 try:
@@ -82,8 +82,15 @@ def work_for_a_reading():
     time.sleep(0.5)
 
 def outlast_a_refresh():
-    work_for_a_reading()
-    time.sleep(6)
+    from gpucal_flow.airflow import compat
+    gauge, sent = compat.gauge, threading.Event()
+    def noted(name, *arguments):
+        gauge(name, *arguments)
+        if name.endswith("current_utilization_pct.d.gauged"):
+            sent.set()
+    compat.gauge = noted
+    assert sent.wait(120)
+    compat.gauge = gauge
 
 def pause(operator, method_name):
     operator.defer(trigger=TimeDeltaTrigger(timedelta(seconds=2)), method_name=method_name)
