@@ -157,7 +157,7 @@ class GpuCheckOperator(compat.BaseOperator):
         except GpucalError as error:
             raise compat.AirflowFailException(str(error)) from None  # a retry would render the same
         if self._resumed:  # a subclass that waits first, and comes here afterwards
-            self._resumed.pause()
+            self._resumed.finish(None)
         session = self._session(context, criteria, is_resumed=self._resumed is not None)
         refusal = session.gate(lambda line: self.log.info("%s", line))
         if refusal or (self.python_callable is None and self.bash_command is None):

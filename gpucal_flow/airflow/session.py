@@ -35,10 +35,10 @@ class TaskSession(Session):
         is_resumed: bool = False,
         given: Mapping[str, object] | None = None,
     ) -> None:
-        self._store = TryStore(context)
-        sinks = task_sinks(context, artifact_path, conn_id, self._store)
+        store = TryStore(context)
+        sinks = task_sinks(context, artifact_path, conn_id, store)
         if is_resumed or context.get("task_reschedule_count"):
-            sinks = _after_earlier_parts(sinks, self._store)
+            sinks = _after_earlier_parts(sinks, store)
         who = task_context(context, criteria.min_gpus if criteria else None)
         super().__init__(task_settings(given or {}), who, sinks, criteria, _warn)
 
@@ -48,18 +48,10 @@ class TaskSession(Session):
         with self.watching(compat.NOT_FAILURES):
             try:
                 yield
-            except compat.PAUSES:
-                self._store.is_paused = True
-                raise
             except SystemExit as end:
                 if compat.EXIT_0_FAILS and end.code in (0, None):
                     self.finish(Failure("SystemExit: Airflow fails a task that calls sys.exit(), even with 0"))
                 raise
-
-    def pause(self) -> None:
-        """End this part, for another to follow."""
-        self._store.is_paused = True
-        self.finish(None)
 
 
 def task_settings(given: Mapping[str, object]) -> Settings:

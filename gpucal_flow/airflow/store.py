@@ -26,16 +26,14 @@ log = logging.getLogger("airflow.task.gpucal")
 class TryStore:
     """One try's stored profile.
 
-    A retry wipes XCom, and `clear_on_success` wipes the state store. So the state store has a try while it runs and
-    after it failed, and XCom has the latest try and a summary of them all.
+    A retry wipes XCom, and `clear_on_success` wipes the state store. So the state store has each try, and XCom has the
+    latest try and a summary of them all.
     """
 
     def __init__(self, context: Any) -> None:
         self._context, self._ti = context, context["ti"]
         self._key = STATE_KEY.format(self._ti.try_number)
         self.state = _state_store(context)
-        self.is_paused = False
-        """The task has not ended: it deferred, asked to be rescheduled or awaits input."""
 
     def earlier_parts(self) -> Profile | None:
         """What this try stored before it paused. XCom outlives a deferral, though not a reschedule."""
@@ -43,8 +41,7 @@ class TryStore:
         document = _stored_try(self._context, ti.try_number) or document_of(
             ti.xcom_pull(task_ids=ti.task_id, key=XCOM_KEY, map_indexes=ti.map_index)
         )
-        is_ours = document and document["context"]["attempt"] == ti.try_number and not document.get("is_summary")
-        return restored(document) if document and is_ours else None
+        return restored(document) if document and document["context"]["attempt"] == ti.try_number else None
 
     def write_state(self, payload: Document) -> None:
         self.state.set(self._key, payload)
@@ -56,24 +53,21 @@ class TryStore:
             return
         if compat.has_xcom_backend() and not document_of(compat.database_xcom(self._ti, XCOM_KEY)):
             compat.push_to_database(self._ti, VIEW_KEY, payload)
-        summary = summary_of(payload)
-        if payload["state"] == "finished" and payload["status"] != "fail" and not self.is_paused:
-            self.write_state(summary)  # all that is left of this try, should someone clear the task
-        compat.push_to_database(self._ti, SUMMARY_KEY, [*self._earlier_summaries(), summary])
+        compat.push_to_database(self._ti, SUMMARY_KEY, [*self._earlier_summaries(), summary_of(payload)])
 
     def _earlier_summaries(self) -> list[Document]:
         numbers = range(max(self._ti.try_number - MAX_TRIES, 0) + 1, self._ti.try_number)
         summaries = []
         for document in filter(None, (_stored_try(self._context, number) for number in numbers)):
             try:
-                summaries.append(document if document.get("is_summary") else summary_of(xcom_of(_ended(document))))
+                summaries.append(summary_of(xcom_of(_ended(document))))
             except GpucalError as error:
                 log.warning("gpucal: an earlier try is left out of the summary (%s)", error)
         return summaries
 
 
 def earlier_try(context: Any, try_number: int) -> Profile | None:
-    """The profile of an earlier try of the running task, from the state store. It is a summary if it succeeded."""
+    """The profile of an earlier try of the running task, from the state store."""
     document = _stored_try(context, try_number)
     return _ended(document) if document else None
 

@@ -298,14 +298,14 @@ def test_the_history_is_in_the_navigation_behind_the_login_and_the_command_reads
     }
 
 
-def test_a_try_that_succeeded_is_stored_whole_only_once(airflow):
+def test_the_state_store_keeps_each_try_whole_as_the_releases_did(airflow):
     ends(airflow, "flaky", "success")
     failed, succeeded = (airflow.stored_state("flaky", number) for number in (1, 2))
-    assert ("is_summary" in failed, "is_summary" in airflow.xcom("flaky")) == (False, False)
-    assert len(json.dumps(succeeded)) < 6000
+    assert ("is_summary" in failed, succeeded) == (False, airflow.xcom("flaky"))
+    assert gc.load(succeeded).devices[0].series["utilization_pct"].mean
     summaries = airflow.xcom("flaky", "gpu_summary")
     assert [(one["context"]["attempt"], one["state"]) for one in summaries] == [(1, "failed"), (2, "finished")]
-    assert summaries[1] == succeeded
+    assert len(json.dumps(summaries[1])) < 6000
     assert airflow.xcom("flaky", "gpu_profile_view") is None
 
 

@@ -49,15 +49,14 @@ function asProfile(value) {
 async function profileOf(instance, tryNumber, airflowState) {
   const state = await getOf(instance, `state-store/gpu_profile.try_${tryNumber}`);
   const stored = asProfile(state?.value);
-  const isWhole = stored && !stored.is_summary;
-  if (isWhole && airflowState === "running") return stored;
+  if (stored && airflowState === "running") return stored;
 
   const isOfTry = (profile) => profile?.context?.attempt === tryNumber;
   let xcom = await getOf(instance, "xcomEntries/gpu_profile");
   // An XCom backend leaves a reference here.
   if (xcom && !asProfile(xcom.value)) xcom = await getOf(instance, "xcomEntries/gpu_profile_view");
   const pushed = asProfile(xcom?.value);
-  if (isOfTry(pushed) && !(isWhole && Date.parse(state.updated_at) > Date.parse(xcom.timestamp))) return pushed;
+  if (isOfTry(pushed) && !(stored && Date.parse(state.updated_at) > Date.parse(xcom.timestamp))) return pushed;
   if (stored) return stored;
 
   const summaries = (await getOf(instance, "xcomEntries/gpu_summary"))?.value;
