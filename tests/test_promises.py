@@ -14,6 +14,8 @@ import pytest
 
 import gpucal_flow as gc
 from gpucal_flow.cli import gpucal
+from gpucal_flow.fleet.model import decode_fleet, encode_fleet
+from gpucal_flow.fleet.view import build_fleet_report
 from gpucal_flow.metaflow.options import ARGUMENTS
 from gpucal_flow.model.criteria import Criteria
 from gpucal_flow.moved import MOVED
@@ -21,7 +23,8 @@ from gpucal_flow.report.page import render_page
 from gpucal_flow.result import recording_of
 
 STORED = Path(__file__).with_name("stored")
-PROGRAMS = STORED / "version-1/programs"
+PROGRAMS = STORED / "version-1/programs"  # of 686ff12
+SECOND = STORED / "0fc0007"
 FLAGS = {
     "run": "--out --html --xcom --samples --interval --torch --no-torch --price-per-hour --flops-per-step",
     "report": "--html --png --pdf --columns --interval --redact --json",
@@ -34,7 +37,7 @@ FLAGS = {
     "--html --fail-on --json",
     "estimate": "--method --batch --seq --precision --optimizer --accumulation --lora-rank --lora-targets "
     "--checkpointing --loss --attention --compile --offload --quantization --gpus --sharding --group-size "
-    "--completion-length --gpu --json",
+    "--completion-length --gpu --json --gpu-memory-utilization --kv-cache-dtype --max-num-batched-tokens",
     "calibrate": "--total-steps --price-per-hour --steps --timeout --interval --out --json",
     "pick": "--vram-gib --headroom-pct --gpus --gpu --provider --exclude --bf16 --no-bf16 --min-compute-capability "
     "--min-cpus --min-ram-gib --spot --no-spot --max-usd-per-hour --budget-usd --deadline-hours --total-steps --rank "
@@ -47,14 +50,18 @@ FUNCTIONS = {
     "load": "source columns interval",
     "check": "level redact",
     "compare": "baseline new",
-    "estimate": "model example_input gpu",
+    "estimate": "model example_input gpu method batch seq precision optimizer accumulation lora_rank lora_targets "
+    "checkpointing loss attention compile offload quantization gpus sharding group_size completion_length "
+    "gpu_memory_utilization kv_cache_dtype max_num_batched_tokens",
     "phase": "name",
     "step": "samples",
     "pick": "vram_gib headroom_pct gpus gpu provider exclude bf16 min_compute_capability min_cpus min_ram_gib spot "
     "max_usd_per_hour budget_usd deadline_hours total_steps rank prices live timeout_s",
 }
 RESULTS = {
-    gc.Profile: "status findings devices to_dict to_html to_records plot",
+    gc.Profile: "status findings devices to_dict to_html to_records plot totals recommendation to_step_records",
+    gc.Watch: "result",
+    gc.Series: "between buckets coarsened",
     gc.Comparison: "status findings regressions to_dict to_html",
     gc.Pick: "candidates to_dict",
 }
@@ -70,6 +77,8 @@ OPERATORS = {
     "GpuCheckOperator": f"{OF_A_RUN} level check_options min_gpus min_free_memory_gib max_temperature_c gpu_name "
     "min_driver_version min_compute_capability retry_on_failure on_unhealthy python_callable op_args op_kwargs "
     "bash_command env artifact_path conn_id",
+    "gpu_profile_task": f"{OF_A_RUN} level check_options min_gpus min_free_memory_gib max_temperature_c gpu_name "
+    "min_driver_version min_compute_capability retry_on_failure on_unhealthy python_callable artifact_path conn_id",
     "GpuFleetCheck": "group_id queues timeout min_passing roll_up_queue",
 }
 
@@ -112,7 +121,9 @@ def test_the_public_names_and_arguments():
 def test_the_operators_and_their_arguments(tmp_path):
     """In a process of its own, because importing Airflow changes logging and writes to its home."""
     code = f"""import inspect, json, gpucal_flow.airflow as ours
-print(json.dumps({{n: list(inspect.signature(getattr(ours, n).__init__).parameters) for n in {list(OPERATORS)}}}))"""
+offered = {{name: getattr(ours, name) for name in {list(OPERATORS)}}}
+functions = {{name: one.__init__ if inspect.isclass(one) else one for name, one in offered.items()}}
+print(json.dumps({{name: list(inspect.signature(one).parameters) for name, one in functions.items()}}))"""
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"AIRFLOW_HOME": str(tmp_path)})
     for name, offered in json.loads(printed.splitlines()[-1]).items():
         assert set(offered) >= set(OPERATORS[name].split())
@@ -173,6 +184,32 @@ def test_a_result_that_the_first_release_pickled_opens_whole(unpickled, name, ki
     assert type(result) is getattr(gc, kind)
     assert holds(plain(result), then)
     assert plain(pickle.loads(pickle.dumps(result))) == plain(result)
+
+
+def test_the_results_that_the_second_release_pickled_open_whole():
+    results = pickle.loads((SECOND / "programs/results.pickle").read_bytes())
+    said = json.loads((SECOND / "programs/results.json").read_text())
+    for candidate in said["pick"]["candidates"]:
+        del candidate["price_age_days"]
+    for name, then in said.items():
+        assert type(results[name]) is getattr(gc, name.title())
+        assert holds(plain(results[name]), then), name
+    assert "run-failed" in results["comparison"].to_html()
+    assert said["pick"]["candidates"][0]["instance"] in str(results["pick"])
+
+
+def test_a_history_counts_what_the_second_release_stored_at_its_stored_figures():
+    stored = [json.loads(path.read_text()) for path in SECOND.glob("*.json")]
+    (step,) = gc.history(*SECOND.glob("*.json")).steps
+    assert (step["name"], step["runs"], step["attempts"], step["failed_attempts"]) == ("Old/train", 1, 2, 1)
+    for key in ("held_gpu_s", "idle_gpu_s", "usd", "idle_usd"):
+        assert step[key] == pytest.approx(sum(one.get("gpucal", one)["totals"][key] for one in stored), abs=1e-6)
+
+
+def test_a_fleet_report_with_a_node_for_each_task_of_a_host_opens_whole():
+    stored = json.loads((SECOND / "fleet/fleet_report.json").read_text())
+    assert holds(encode_fleet(decode_fleet(stored)), stored)
+    assert build_fleet_report(decode_fleet(stored)).exclude == "node01"
 
 
 def test_unpickled_results_can_be_shown_and_passed_on(unpickled):
