@@ -21,6 +21,7 @@ from gpucal_flow.util.errors import shown_error
 
 SIMULATED = "Simulated data: these GPU readings were not measured."
 _MOSTLY_BUSY_PCT = 50.0
+_UNIT_OF_WORK: dict[str | None, str] = {"metaflow": "step", "airflow": "task"}
 
 
 def build_report(recording: Recording, findings: Sequence[Finding], analysis: Analysis) -> Report:
@@ -28,6 +29,8 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
     status, headline, notes = _answer(recording, findings, totals, notes_of(recording, findings, totals))
     is_too_early = totals.too_short and recording.state == "running"
     key_figures = [] if _is_a_dump(recording) else tiles.choose(recording, totals)
+    if has_failed(recording) or any(finding.id == "node-missing" for finding in findings):
+        key_figures = [_not_green(tile, findings) for tile in key_figures]
     outliers = nodes.outliers_of(recording, findings)
     lead_charts, other_charts = charts.choose(recording, outliers)
     tables = [
@@ -42,7 +45,7 @@ def build_report(recording: Recording, findings: Sequence[Finding], analysis: An
         simulated=SIMULATED if recording.simulated else None,
         status=status,
         headline=headline,
-        tiles=[_not_green(tile, findings) for tile in key_figures] if has_failed(recording) else key_figures,
+        tiles=key_figures,
         notes=notes,
         gpu_labels=[device.label for device in recording.devices],
         lead_charts=lead_charts,
@@ -72,7 +75,7 @@ def _answer(
         return status, f"{notes[0].title}.", headlined([replace(notes[0], status=status), *notes[1:]])
     if has_failed(recording) and not any(finding.topic == "failure" for finding in findings):
         return status, "The work failed." if recording.state == "failed" else "The task was killed.", notes
-    return status, _headline(notes[0], totals) if notes else "No checks ran.", headlined(notes)
+    return status, _headline(notes[0], recording, totals) if notes else "No checks ran.", headlined(notes)
 
 
 def _is_a_dump(recording: Recording) -> bool:
@@ -99,11 +102,12 @@ def _facts(recording: Recording) -> list[str]:
     ]
 
 
-def _headline(first: Note, totals: Totals) -> str:
+def _headline(first: Note, recording: Recording, totals: Totals) -> str:
     """The first note's title, with its price where that is worth saying."""
     if first.cost and totals.usd:
         joint = ", which cost" if ": " in first.title else ":"
-        return f"{first.title}{joint} {first.cost} of this step's {wording.dollars(totals.usd)}."
+        whole = _UNIT_OF_WORK.get(recording.context.orchestrator, "run")
+        return f"{first.title}{joint} {first.cost} of this {whole}'s {wording.dollars(totals.usd)}."
     return f"{first.title}."
 
 
@@ -129,7 +133,7 @@ def _all_clear(recording: Recording, findings: Sequence[Finding], totals: Totals
 
 
 def _not_green(tile: Tile, findings: Sequence[Finding]) -> Tile:
-    """Beside failed work, checks that passed show only that no fault was read."""
+    """Beside failed work or a node that was not read, checks that passed show only that no fault was read."""
     if tile.status != "pass":
         return tile
     if any(finding.topic == "failure" and finding.blame == "hardware" for finding in findings):

@@ -1,6 +1,6 @@
-"""Which findings about one GPU are signs of the same cause, so that a page says that cause once."""
+"""Which findings are signs of the same cause, so that a page says that cause once."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from gpucal_flow.model.findings import Finding
 
@@ -18,26 +18,33 @@ _SIGNS: dict[str, set[str]] = {
     "memory-bandwidth": {"slow-memory-bandwidth"},
     "host-copy": {"slow-host-copy"},
 }
+# By a failure's cause, the id of the finding that saw it coming.
+_WARNED_OF_BY: dict[object, str] = {"hang": "hang", "idle": "gpu-idle", "gpu-out-of-memory": "memory-near-limit"}
 _ORDER = {cause: place for place, cause in enumerate(_SIGNS)}
 _GRAVITY = {"fail": 0, "warn": 1}
 
 
 def by_cause(
-    findings: Iterable[Finding], gpu_of: Callable[[Finding], Hashable | None]
+    findings: Iterable[Finding], gpus_of: Callable[[Finding], Sequence[Hashable]]
 ) -> list[tuple[Finding, list[Finding]]]:
     """Each finding that is no other's sign, with its own signs, in the given order. No sign is the graver."""
     causes: dict[int, tuple[Finding, list[Finding]]] = {}
     of_gpu: dict[Hashable, list[tuple[Finding, list[Finding]]]] = {}
     for place, finding in sorted(enumerate(findings), key=lambda pair: _rank(pair[1])):
-        gpu = gpu_of(finding)
-        known = [] if gpu is None else of_gpu.setdefault(gpu, [])
+        gpus = gpus_of(finding)
+        known = of_gpu.get(gpus[0], []) if gpus else []
         signs = next((signs for cause, signs in known if finding.id in _SIGNS.get(cause.id, ())), None)
         if signs is None:
             causes[place] = (finding, [])
-            known.append(causes[place])
+            for gpu in gpus:
+                of_gpu.setdefault(gpu, []).append(causes[place])
         else:
             signs.append(finding)
     return [causes[place] for place in sorted(causes)]
+
+
+def is_sign_of_failure(finding: Finding, failure: Finding) -> bool:
+    return failure.id == "failure-cause" and finding.id == _WARNED_OF_BY.get(failure.evidence.get("cause"))
 
 
 def sentences(signs: Iterable[Finding]) -> list[str]:

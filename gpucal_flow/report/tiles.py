@@ -30,8 +30,10 @@ def words_for(training: Training | None) -> LoopWords:
 
 def choose(recording: Recording, totals: Totals) -> list[Tile]:
     devices = task_devices(recording)
-    health = Tile("Health", totals.health, f"{wording.counted(totals.checks_passed, 'check')} passed", totals.health)
-    if recording.log and totals.health not in ("warn", "fail"):
+    has_fault = totals.health in ("warn", "fail")
+    passed = wording.counted(totals.checks_passed, "other check" if has_fault else "check")
+    health = Tile("Health", totals.health, f"{passed} passed", totals.health)
+    if recording.log and not has_fault:
         health = Tile("Health", "not checked", "a log shows only some faults")
     if not devices:
         return [*_host_tiles(recording), *_training_tiles(recording, totals), health]

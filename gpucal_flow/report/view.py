@@ -41,6 +41,8 @@ class Note:
     also: list[str] = field(default_factory=list)
     """The other findings that are signs of the same cause."""
     link: str | None = None
+    key: str | None = None
+    """Stays the same through a live page's updates, as its title does not."""
 
 
 def headlined(notes: Sequence[Note]) -> list[Note]:

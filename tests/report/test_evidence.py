@@ -71,6 +71,29 @@ def test_a_gpu_that_ran_out_of_memory_is_drawn_as_what_filled_it():
     assert (sum(part.share for part in bar.parts), "2.0 GiB more" in bar.title) == (pytest.approx(1, abs=1e-3), True)
 
 
+@pytest.mark.parametrize(
+    ("scenario", "ending", "sign", "has_a_cost"),
+    [
+        ("healthy", {"stopped_on": "hang", "hang": Hang(start_s=60), "stacks": cards.STACKS}, "hung for", True),
+        ("idle", {"stopped_on": "idle"}, "mostly idle", True),
+        ("memory-near-limit", {"root_error": RootError("OOM", "cuda-out-of-memory")}, "nearly ran out", False),
+    ],
+)
+def test_a_failure_and_the_warning_of_it_are_one_verdict_with_its_cost(scenario, ending, sign, has_a_cost):
+    context = replace(cards.CONTEXT, requested_gpus=1)
+    report = report_of(simulation.profile(scenario, state="failed", error="It ended", context=context, **ending))
+    verdict, *others = report.notes
+    assert sign in " ".join([verdict.message, *verdict.also])
+    assert [note for note in others if sign in note.title] == []
+    assert (report.status, bool(verdict.message), "about $" in report.headline) == ("fail", True, has_a_cost)
+
+
+@pytest.mark.parametrize(("orchestrator", "whole"), [("metaflow", "step"), ("airflow", "task"), (None, "run")])
+def test_the_headline_names_the_whole_cost_in_the_terms_of_where_it_ran(orchestrator, whole):
+    profile = cards.starved(context=replace(cards.CONTEXT, orchestrator=orchestrator))
+    assert report_of(profile).headline.endswith(f" of this {whole}'s $20.")
+
+
 def test_deep_stacks_keep_the_users_frames_and_fit_an_xcom_value():
     def deep(rank):
         frames = [Frame(f"library/{'module/' * 8}{rank}.py", line, "call" * 8) for line in range(23)]

@@ -61,6 +61,23 @@ def test_an_update_keeps_the_tooltip_the_focus_and_a_selection_even_when_a_note_
     assert page.locator(".tip").count() == 0
 
 
+def test_an_open_note_keeps_the_focus_when_its_title_and_its_place_change(page):
+    def card(*idle_s):
+        lines = zip(cards.IDLE_LINES, idle_s, strict=False)
+        lines = [replace(line, idle_s=own_s, idle_gpu_s=4 * own_s) for line, own_s in lines]
+        return card_of(live("input-bound", 600, interval_s=3, idle_lines=sorted(lines, key=lambda one: -one.idle_s)))
+
+    page.set_content(render_page(card(150, 80, 70)))
+    page.locator("[data-key='title of notes']").click()
+    page.locator("details.note > summary", has_text="data.py:9").click()
+    page.evaluate("card => metaflow_card_update(card)", card(150, 80, 130))
+    (opened,) = page.locator("details.note[open] > summary").all_inner_texts()
+    assert "data.py:9" in opened == page.evaluate("document.activeElement.innerText")
+    page.locator("[data-key='title of notes']").click()
+    page.evaluate("card => metaflow_card_update(card)", card(150, 80, 140))
+    assert page.locator("[data-key=notes][open]").count() == 0
+
+
 @pytest.mark.parametrize("screen", [{"width": 1280, "height": 800}, {"width": 400, "height": 800}])
 def test_a_chart_is_read_zoomed_and_reset_by_keyboard(page, screen):
     page.set_viewport_size(screen)
@@ -127,6 +144,19 @@ def test_time_labels_differ_and_have_room_at_any_zoom_anywhere_in_a_week(page, w
         labels, edges = [label for label, *_ in axis], [edge for _, *box in axis for edge in box]
         assert len(set(labels)) == len(labels) >= 2, labels
         assert edges == sorted(edges), axis
+
+
+def test_no_label_is_clipped_and_long_names_stay_distinct_at_400_px(page):
+    page.set_viewport_size({"width": 400, "height": 800})
+    names = [f"WWWMMMFlow/{run}/{'embed_the_documents' * 2}/WWWMMM" for run in (1, 2)]
+    page.set_content(gc.compare(*(simulation.profile(seconds=90, context=Context(task=n)) for n in names)).to_html())
+    clipped = """all => all.filter((text) => {
+      const {x, width} = text.getBBox();
+      return x < -0.5 || x + width > text.ownerSVGElement.clientWidth + 0.5;
+    }).map((text) => text.textContent)"""
+    assert page.locator(".plot text").evaluate_all(clipped) == []
+    rows = page.locator("[data-key='Utilisation, side by side'] text:not(.tick)").all_text_contents()
+    assert [row[:3] for row in rows] == ["Bas", "New"]
 
 
 def test_small_values_have_distinct_labels_too(page):

@@ -18,7 +18,7 @@ from gpucal_flow.report.page import render_page
 from gpucal_flow.report.text import summary_lines
 from gpucal_flow.result import card_of, judge, report_of
 from gpucal_flow.runs.flow_run import FlowRun
-from tests.support import simulation
+from tests.support import cards, simulation
 
 HEALTHY = simulation.recording(context=Context("metaflow", requested_gpus=4))
 SHORT_AND_IDLE = simulation.recording("idle", 3, context=Context("metaflow", requested_gpus=1))
@@ -74,6 +74,22 @@ def test_its_card_has_nothing_green_even_if_it_was_drawn_before_the_end(page):
         is_red = page.locator(".answer.fail").count() > 0
         assert (is_green, is_red, page.errors) == (ending == "finished", ending != "finished", [])
         assert ("No problems" in page.locator("h2").inner_text()) == (ending == "finished")
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("state", ["interrupted", "failed"])
+def test_the_one_fix_on_a_last_snapshot_is_for_its_ending(page, state):
+    page.set_content(render_page(card_of(simulation.profile("input-bound", state="running"))))
+    page.evaluate("state => showProfile(page.profile, state)", state)
+    (action,) = page.locator(".action:visible").all_inner_texts()
+    assert ("log" in action, "`" in action, page.locator(".verdict .action").count()) == (True, False, 1)
+    assert page.locator("details.note .action").count() > 0
+
+
+def test_health_is_no_pass_without_a_nodes_profile_and_a_fault_is_not_among_the_checks_that_passed():
+    partial = report_of(cards.job(3, gpus=1, lost=[1], seconds=20)).tiles[-1]
+    sick = report_of(simulation.profile("lost-gpu", 20)).tiles[-1]
+    assert (partial.label, partial.status, sick.status, "other checks" in sick.note) == ("Health", None, "fail", True)
 
 
 @pytest.mark.browser

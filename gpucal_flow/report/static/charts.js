@@ -102,9 +102,7 @@ function heatStripHeight(chart, profile) {
 
 function drawHeatStrip(size, chart, profile) {
   const lines = linesOf(chart, profile);
-  // A long name loses its start, since runs and GPUs differ at the end.
-  const room = Math.floor((0.35 * size.width) / textWidth("x"));
-  const names = lines.map(({ name }) => (name.length > room ? `\u2026${name.slice(1 - room)}` : name));
+  const names = lines.map(({ name }) => fitted(name, 0.35 * size.width));
   const left = Math.max(MARGIN.left, ...names.map((name) => textWidth(name) + 10));
   const frame = createFrame(size, profile, left);
   lines.forEach(({ series }, row) => {

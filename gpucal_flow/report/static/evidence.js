@@ -15,7 +15,7 @@ function idleLines(lines, maxShown) {
     html("b", {}, line.cost),
     whenStrip(line.when)));
   return rows.length > 0 && html("div", { class: "idle-lines" },
-    html("div", { class: "caption" }, html("h3", {}, "While they idled, your code was at"), html("span", { class: "muted" }, "when, from start to end")),
+    html("div", { class: "caption" }, html("h3", {}, "While the GPUs idled, your code was at"), html("span", { class: "muted" }, "when, from start to end")),
     withRestFolded("idle lines", "line", rows, maxShown, (some) => html("ol", {}, some)));
 }
 

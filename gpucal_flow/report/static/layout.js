@@ -23,23 +23,33 @@ function hashOf(id) {
   return `#${encodeURIComponent(id.replace(/\p{Surrogate}/gu, "\ufffd"))}`;
 }
 
+// A pathspec wraps between its parts, and "items/s" does not.
+function breakable(text) {
+  return text.split(/\/(?=\w\w)/).map((part, place) => [place > 0 && ["/", html("wbr")], part]);
+}
+
 function tilesOf(tiles) {
   return tiles.length > 0 && html("dl", { class: "tiles" }, tiles.map((tile) => html("div", {},
     html("dt", {}, tile.label),
     html("dd", {}, tile.status && sign(tile.status), linked(tile.link, tile.value)),
-    html("dd", { class: "muted" }, tile.note))));
+    html("dd", { class: "muted" }, breakable(tile.note)))));
 }
 
 function fold(key, title, ...content) {
   return html("details", { "data-key": key }, html("summary", { "data-key": `title of ${key}` }, title), content);
 }
 
-function noteBody({ title, blame, message, link, action, also = [] }) {
+// Advice has its commands in backticks, for the terminal.
+function withCode(action) {
+  return action.split(/`([^`]+)`/).map((part, place) => (place % 2 ? html("code", {}, part) : part));
+}
+
+function noteBody({ title, key, blame, message, link, action, also = [] }) {
   return [
     blame && html("span", { class: "blame", title: "Whose fault it is" }, blame),
     " ", message, " ", link && linked(link, "Open its report"),
-    action && html("div", { class: "action" }, action),
-    also.length > 0 && fold(`signs of ${title}`, `${also.length} more ${also.length > 1 ? "signs" : "sign"} of it`,
+    action && html("div", { class: "action" }, withCode(action)),
+    also.length > 0 && fold(`signs of ${key ?? title}`, `${also.length} more ${also.length > 1 ? "signs" : "sign"} of it`,
       html("ul", {}, also.map((one) => html("li", {}, one)))),
   ];
 }
@@ -55,8 +65,8 @@ function otherNotes(notes, maxShown = MAX_NOTES_SHOWN) {
   const others = notes.map((note, place) => {
     const title = [html("b", {}, note.title), note.cost && html("span", { class: "muted" }, ` \u00b7 ${note.cost}`)];
     const body = noteBody(note);
-    if (place === 0) return !hasLead && html("div", { class: "note" }, sign(note.status), html("div", {}, title, " ", body));
-    return fill(fold(`note ${note.title.replace(/[\d.,]+/g, "")}`, [sign(note.status), " ", title], html("div", {}, body)), { class: "note" }, []);
+    if (place === 0) return !hasLead && html("div", { class: "note" }, sign(note.status), html("div", {}, title, ". ", body));
+    return fill(fold(`note ${note.key ?? note.title}`, [sign(note.status), " ", title], html("div", {}, body)), { class: "note" }, []);
   });
   const [later, gravest] = [others.slice(maxShown), notes[maxShown]];
   const more = gravest && [sign(gravest.status), ` ${later.length} more: `, gravest.title, later.length > 1 && ", \u2026"];

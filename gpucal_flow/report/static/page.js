@@ -4,8 +4,14 @@
 const SILENT_AFTER_S = 150;
 const STATE_WORDS = new Map([
   ["running", "live"], ["finished", "finished"], ["failed", "failed"], ["interrupted", "stopped reporting"]]);
+// The verdict on work that ended badly after its last snapshot.
 const ENDINGS = new Map([
-  ["failed", "The task failed after its profile was stored."], ["interrupted", "The task stopped reporting: it was killed, or it is stuck."]]);
+  ["failed", { title: "The task failed after its profile was stored", action: "See the task's log." }],
+  ["interrupted", {
+    title: "The task stopped reporting: it was killed, or it is stuck",
+    message: "This is its last snapshot. If you saved this page while the task ran, it may only be out of date.",
+    action: "See its log and the scheduler's. `gpucal report` gives the likely cause.",
+  }]]);
 
 const page = { profile: null, state: null, drawnState: null, width: 0 };
 
@@ -38,11 +44,12 @@ function reportOf(profile, state) {
   const report = withLeadNote(profile.report);
   if (!ENDINGS.has(state) || profile.format !== "gpucal.profile") return report;
   const knew = profile.state === state;
+  const ending = { ...ENDINGS.get(state), status: "fail", in_headline: true };
   return {
     ...report,
     status: "fail",
-    headline: knew ? report.headline : ENDINGS.get(state),
-    notes: knew ? report.notes : report.notes.map((note) => ({ ...note, in_headline: false })),
+    headline: knew ? report.headline : `${ending.title}.`,
+    notes: knew ? report.notes : [ending, ...report.notes],
     facts: report.facts.map((fact) => fact.replace(/^running for /, "last seen at ")),
     tiles: report.tiles.map((tile) => (tile.status === "pass" ? { ...tile, value: "no fault seen", status: null } : tile)),
     next_time: knew ? report.next_time : null,
@@ -65,6 +72,7 @@ function redraw() {
   const charts = (list, kind, height) => html("div", { class: `charts ${kind}` }, list.map((chart) => (
     plot(chart.title, [html("span", { class: "muted" }, chart.unit), hostLegend(chart)], height, (size) => drawChart(size, chart, profile)))));
   const busy = report.lead_charts.find((chart) => chart.metrics[0] === "utilization_pct");
+  const folds = foldsAndFocus();
 
   morph(root, html("div", {},
     shown !== page.profile && html("nav", { class: "back" }, html("a", { href: "#" }, `\u2190 ${page.profile.report.title}`)),
@@ -76,6 +84,7 @@ function redraw() {
       heatStripHeight(busy, profile), (size) => drawHeatStrip(size, busy, profile)),
     charts(report.charts, "rest", 140),
     sectionsOf(report)));
+  reopen(folds);
   // Measure everything first: a width that is asked for after a change lays the page out again.
   page.width = root.clientWidth;
   const boxes = [...root.querySelectorAll(".plot")].map((box) => [box, Math.max(box.clientWidth, 200)]);
@@ -91,15 +100,16 @@ function redraw() {
 
 // The verdict with its cost and its fix; then the figures and the evidence; then all else, a line each.
 function firstScreen({ report, error }) {
-  const { notes, stacks = [], idle_lines: lines = [], next_time: advice } = report;
+  const { notes, stacks = [], idle_lines: lines = [], memory_bar: memory, next_time: advice } = report;
   const hasEvidence = stacks.length + lines.length > 0;
   return answer(report,
     leadNote(notes),
     error && html("p", { class: "error" }, `It ended with ${error}`),
     tilesOf(report.tiles),
     stacksOf(stacks),
-    idleLines(lines, stacks.length ? 1 : MAX_ROWS_SHOWN),
-    barOf(report.memory_bar ?? { title: report.phases_title ?? "The mean step", parts: report.phases ?? [] }),
+    memory && barOf(memory),
+    idleLines(lines, stacks.length || memory ? 1 : MAX_ROWS_SHOWN),
+    !memory && barOf({ title: report.phases_title ?? "The mean step", parts: report.phases ?? [] }),
     html("div", { class: "others" },
       otherNotes(notes, hasEvidence && notes.length > 2 ? 1 : MAX_NOTES_SHOWN),
       advice && fold("next", [html("b", {}, "Next time: "), advice.sentence], sectionBody(advice.details))));
@@ -136,6 +146,18 @@ function hostLegend(chart) {
     html("span", { class: "key" }, html("span", { class: `swatch ${seriesClass(index)}` }), name)));
 }
 
+function foldsAndFocus() {
+  const open = [...document.querySelectorAll("details[open]:not(details:not([open]) *)")].map((one) => one.dataset.key);
+  return { open, focus: document.hasFocus() ? document.activeElement.dataset.key : null };
+}
+
+// Notes change places as their costs grow, and one that moves is built anew, perhaps inside another fold.
+function reopen({ open, focus }) {
+  const keyed = (selector, keys) => [...document.querySelectorAll(selector)].filter((one) => keys.includes(one.dataset.key));
+  for (let one of keyed("details", open)) for (; one; one = one.parentNode.closest("details")) one.open = true;
+  if (document.activeElement === document.body) keyed("[data-key]", [focus])[0]?.focus({ preventScroll: true });
+}
+
 // Metaflow loads the card anew when its step ends, so a live card leaves its reader's place for the next one.
 function withStorage(use) {
   try {
@@ -147,9 +169,7 @@ function withStorage(use) {
 
 function savePlace() {
   const { zoom, hidden, cursor } = timeline;
-  const open = [...document.querySelectorAll("details[open]")].map((one) => one.dataset.key);
-  const focus = document.hasFocus() ? document.activeElement.dataset.key : null;
-  withStorage((storage, key) => storage.setItem(key, JSON.stringify({ zoom, hidden: [...hidden], cursor, open, focus, scrollY })));
+  withStorage((storage, key) => storage.setItem(key, JSON.stringify({ zoom, hidden: [...hidden], cursor, ...foldsAndFocus(), scrollY })));
 }
 
 function restorePlace() {
@@ -157,9 +177,8 @@ function restorePlace() {
   if (!saved) return;
   withStorage((storage, key) => storage.removeItem(key));
   Object.assign(timeline, { zoom: saved.zoom, hidden: new Set(saved.hidden), cursor: saved.cursor });
-  for (const one of document.querySelectorAll("details")) one.open = saved.open.includes(one.dataset.key);
   redraw();
-  [...document.querySelectorAll("[data-key]")].find((one) => one.dataset.key === saved.focus)?.focus({ preventScroll: true });
+  reopen(saved);
   scrollTo(0, saved.scrollY);
 }
 

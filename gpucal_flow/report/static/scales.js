@@ -29,9 +29,22 @@ function timeTicks(from, to, widthPx) {
   return labelled([from, to]);
 }
 
-// Near enough for the charts' 11 px type, and it costs no layout.
+// A canvas measures the charts' type without laying the page out.
+const RULER = Object.assign(document.createElement("canvas").getContext("2d"), { font: `11px ${getComputedStyle(document.body).fontFamily}` });
+
 function textWidth(text) {
-  return text.length * 6.4;
+  return RULER.measureText(text).width;
+}
+
+// A long name loses its middle: runs differ at the start, and GPUs and tasks at the end.
+function fitted(name, roomPx) {
+  const letters = [...name];
+  let [shown, kept] = [name, Math.min(letters.length, 200)];
+  while (textWidth(shown) > roomPx && --kept > 1) {
+    const head = Math.floor(kept * 0.45);
+    shown = `${letters.slice(0, head).join("")}\u2026${letters.slice(head - kept).join("")}`;
+  }
+  return shown;
 }
 
 // Every unit that is not zero, as in "1h 30m" and "2d 5.5s", so that times a tenth of a second apart differ.
