@@ -139,6 +139,7 @@ def _merged(alike: list[Finding], recording: Recording) -> Finding:
     also = ", ".join(dict.fromkeys(filter(None, labels))) or counted(len(others), "more finding")
     message = f"{first.message} Also: {also}." if others else first.message
     gpu = {"uuid": first.subject, "gpu": label} if (label := recording.label_of(first.subject)) else {}
+    gpu |= {"uuids": ",".join(finding.subject for finding in alike if finding.subject)} if gpu and others else {}
     return replace(first, title=first.title or first.id, message=message, evidence={**first.evidence, **gpu})
 
 

@@ -10,6 +10,7 @@ from gpucal_flow.model.findings import Finding, Status, ranked
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.report.build import SIMULATED
 from gpucal_flow.report.causes import by_cause, sentences
+from gpucal_flow.report.notes import kind_of
 from gpucal_flow.report.page import LAYOUT_ASSETS, render_page
 from gpucal_flow.report.view import Note, Section, Tile
 from gpucal_flow.util.hosts import compact, is_host
@@ -17,6 +18,8 @@ from gpucal_flow.util.wording import counted
 
 FLEET_ASSETS = tuple(str(Path(__file__).absolute().parent / "static" / name) for name in ("fleet.css", "fleet.js"))
 _MAX_NOTES, _MAX_ROWS, _MAX_LIST_CHARACTERS = 40, 200, 140
+# Beyond one node's, the evidence that tells kinds of finding apart: nodes differ in their GPUs, and in how they drift.
+_FLEET_EVIDENCE = ("model", "value", "gpus")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def build_fleet_report(fleet: Fleet) -> FleetReport:
     of_node: dict[str | None, list[Finding]] = {}
     for finding in shown:
         of_node.setdefault(finding.subject, []).append(finding)
-    causes = by_cause(shown, _gpu_of)
+    causes = by_cause(shown, _gpus_of)
     titles: dict[str | None, list[str]] = {}
     for cause, _ in causes:
         titles.setdefault(cause.subject, []).append(cause.title)
@@ -141,14 +144,15 @@ def _tiles(fleet: Fleet) -> list[Tile]:
     ]
 
 
-def _gpu_of(finding: Finding) -> tuple[object, ...] | None:
-    return (finding.subject, finding.evidence["uuid"]) if "uuid" in finding.evidence else None
+def _gpus_of(finding: Finding) -> list[tuple[str | None, str]]:
+    uuids = finding.evidence.get("uuids") or finding.evidence.get("uuid")
+    return [(finding.subject, uuid) for uuid in str(uuids).split(",")] if uuids else []
 
 
 def _finding_groups(causes: list[tuple[Finding, list[Finding]]]) -> list[FindingGroup]:
     alike: dict[tuple[object, ...], list[tuple[Finding, list[Finding]]]] = {}
     for finding, signs in causes:
-        kind = (finding.id, finding.status, _title_for_any_gpu(finding), finding.evidence.get("model"))
+        kind = (*kind_of(finding), *map(finding.evidence.get, _FLEET_EVIDENCE))
         alike.setdefault((*kind, finding.subject is None), []).append((finding, signs))
     groups = list(alike.values())
     troubles = [_merged([finding for finding, _ in group], group[0][1]) for group in groups[:_MAX_NOTES]]
@@ -165,8 +169,9 @@ def _merged(alike: list[Finding], signs: list[Finding]) -> FindingGroup:
     nodes, title, message = compact(names), first.title, first.message
     if len(nodes) > _MAX_LIST_CHARACTERS:
         nodes = f"{nodes[:_MAX_LIST_CHARACTERS].rpartition(',')[0]},..."
-    if any(finding.title != title for finding in alike):
-        title = _title_for_any_gpu(first)
+    if len({finding.title for finding in alike}) > 1:  # by their GPUs, or as a probe that hung and one that failed do
+        title, *others = dict.fromkeys(map(_title_for_any_gpu, alike))
+        title += ", or the like" if others else ""
     if any(finding.message != message for finding in alike):
         message = f"On {first.subject}: {message}"
     count = f" ({len(names):,} nodes)" if len(names) > 2 else ""

@@ -52,8 +52,29 @@ def test_a_thousand_nodes_come_to_a_few_lines_with_the_failures_first(large):
     assert "(100 nodes): The driver is 550.54. It is 580.1 on 892 of the 992" in lines[5]
 
 
+@pytest.mark.parametrize(
+    ("check", "other", "notes"),
+    [
+        ("kernel-log", {"evidence": {"xid": 48}}, 2),
+        ("fabric", {"action": "Start the fabric manager."}, 2),
+        ("gemm-speed", {"title": "GPU 1 is slow, as an older release put it"}, 1),
+    ],
+)
+def test_nodes_share_a_note_by_their_findings_id_evidence_and_advice_and_not_by_its_title(check, other, notes):
+    nodes = [node("a", findings=[trouble("fail", check)]), node("b", findings=[trouble("fail", check, **other)])]
+    troubles = build_fleet_report(rolled_up(nodes)).troubles
+    assert [one.note.title.endswith("or the like") for one in troubles] == [notes == 1] * notes
+
+
+@pytest.mark.parametrize(("cause", "slow_gpu", "notes"), [("cooling", 1, 1), ("power-limit", 2, 1), ("cooling", 3, 2)])
+def test_a_slow_gpu_is_a_sign_of_a_cause_that_it_shares_with_others_of_its_node(cause, slow_gpu, notes):
+    findings = [trouble("warn", cause, subject=f"GPU-a-{index}") for index in range(3)]
+    sick = node("a", 4, findings=findings, **{f"devices__{slow_gpu}__probe__figures__tflops": 500})
+    assert len(build_fleet_report(rolled_up([sick, node("b", 4)])).troubles) == notes
+
+
 def test_a_fleet_in_which_every_node_has_its_own_trouble_is_still_short():
-    nodes = [node(f"gpu{n}", findings=[trouble("fail", title=f"Fault {n}")]) for n in range(500)]
+    nodes = [node(f"gpu{n}", findings=[trouble("fail", f"fault-{n}")]) for n in range(500)]
     markdown = fleet_markdown(build_fleet_report(rolled_up(nodes)))
     assert len(markdown.splitlines()) < 300
     for words in ("gpu[0-499]", "460 more kinds of finding", r"| 300 more |  | gpu\[200-499\] |"):
