@@ -37,7 +37,7 @@ def test_trouble_on_several_gpus_is_one_finding_about_the_node():
     findings = [trouble("fail", subject=f"GPU-odd-{index}") for index in (1, 2, 3)]
     [finding] = rolled_up([node("odd", 4, findings=findings)]).findings
     assert (finding.subject, finding.message) == ("odd", "It said so. Also: GPU 2, GPU 3.")
-    assert finding.evidence == {"uuid": "GPU-odd-1", "gpu": "GPU 1"}
+    assert finding.evidence == {"uuid": "GPU-odd-1", "gpu": "GPU 1", "uuids": "GPU-odd-1,GPU-odd-2,GPU-odd-3"}
 
 
 @pytest.mark.parametrize(

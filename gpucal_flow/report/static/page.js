@@ -6,9 +6,9 @@ const STATE_WORDS = new Map([
   ["running", "live"], ["finished", "finished"], ["failed", "failed"], ["interrupted", "stopped reporting"]]);
 // The verdict on work that ended badly after its last snapshot.
 const ENDINGS = new Map([
-  ["failed", { title: "The task failed after its profile was stored", action: "See the task's log." }],
+  ["failed", { title: "The task failed after its profile was stored.", action: "See the task's log." }],
   ["interrupted", {
-    title: "The task stopped reporting: it was killed, or it is stuck",
+    title: "The task stopped reporting: it was killed, or it is stuck.",
     message: "This is its last snapshot. If you saved this page while the task ran, it may only be out of date.",
     action: "See its log and the scheduler's. `gpucal report` gives the likely cause.",
   }]]);
@@ -48,7 +48,7 @@ function reportOf(profile, state) {
   return {
     ...report,
     status: "fail",
-    headline: knew ? report.headline : `${ending.title}.`,
+    headline: knew ? report.headline : ending.title,
     notes: knew ? report.notes : [ending, ...report.notes],
     facts: report.facts.map((fact) => fact.replace(/^running for /, "last seen at ")),
     tiles: report.tiles.map((tile) => (tile.status === "pass" ? { ...tile, value: "no fault seen", status: null } : tile)),
