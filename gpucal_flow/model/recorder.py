@@ -120,6 +120,7 @@ class _DeviceHistory:
         self.histories: dict[str, History] = {}
         self._tallied: set[str] = set()
         self._gaps: dict[str, str] = {}
+        self._last_gap: tuple[float, str] | None = None
         self._counters: dict[str, CounterTally] = {}
         self._energy = EnergyTally(max(interval_s, SLOW_S))
         self._throttle = ThrottleTally(interval_s)
@@ -213,8 +214,9 @@ class _DeviceHistory:
             self._wrong_s.pop(key, None)
 
     def _miss(self, reading: Reading, key: str, reason: str) -> None:
-        if key not in self._gaps and (key in self.histories or key in self._tallied):
-            subject = None if reading.subject == HOST else reading.subject
+        is_new = key not in self._gaps and (key in self.histories or key in self._tallied)
+        if is_new and self._last_gap != (reading.t_s, reason):  # one event stands for all the metrics that it took
+            self._last_gap, subject = (reading.t_s, reason), None if reading.subject == HOST else reading.subject
             self._events.add(Event(reading.t_s, "gap", f"readings missed: {reason}", subject))
         if key in self.histories:
             self.histories[key].interrupt()

@@ -72,7 +72,7 @@ def marks(recording: Recording) -> list[Mark]:
 
 
 def distinct_events(recording: Recording) -> list[Event]:
-    """Each metric of a GPU has a gap of its own, and a lost GPU's gaps only repeat its loss."""
+    """An older profile has a gap for each metric, and a lost GPU's gaps only repeat its loss."""
     lost_s = {event.subject: event.t_s for event in reversed(recording.events_of("device-lost"))}
     news = (e for e in recording.events if e.kind != "gap" or e.t_s < lost_s.get(e.subject, math.inf))
     return list({replace(event, count=1): event for event in news}.values())

@@ -27,6 +27,15 @@ def test_nonsense_is_a_gap_not_a_number(nonsense):
     json.dumps(encode(recording, []), allow_nan=False)
 
 
+def test_a_reading_that_misses_several_metrics_is_one_gap():
+    read = {"temperature_c": 60, "power_w": 100, "utilization_pct": 50}
+    missed = dict.fromkeys(read, -1)
+    assert [(event.t_s, event.count) for event in record([read, missed, missed, read, missed]).events] == [
+        (2, 1),
+        (5, 1),
+    ]
+
+
 def test_when_the_counter_and_power_disagree_one_method_is_used_and_named():
     (device,) = record([{"power_w": 100, "energy_j": 5000 + 130 * t} for t in range(61)]).devices
     assert (device.energy_j, device.energy_method) == (7800, "counter")
