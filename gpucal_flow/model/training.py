@@ -119,6 +119,8 @@ class Rank(Steps):
     resting_mib: float | None = None
     """The last such level that was read, in the warm-up too."""
     batch_shapes: BatchShapes | None = None
+    is_evaluating: bool = False
+    """It was last seen amid a loader's pass that no backward pass learns from."""
 
 
 @dataclass(frozen=True)

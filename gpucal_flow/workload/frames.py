@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ def is_user_file(path: str) -> bool:
     """Whether it is neither Python's own, nor an installed package's, nor written by one."""
     *folders, name = path.split(os.sep)  # noqa: PTH206
     if folders[-1:] == ["bin"] and "." not in name:  # a command, such as torchrun
+        return False
+    if name.endswith((".pyx", ".pxi")):  # a compiled library's frame in a traceback, whose path is its builder's
+        return False
+    if any(lib in ("lib", "lib64") and one.startswith("python3.") for lib, one in pairwise(folders)):  # any Python's
         return False
     if any(folder in _LIBRARY_FOLDERS or folder.startswith("torchinductor_") for folder in folders):
         return False

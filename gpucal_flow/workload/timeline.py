@@ -98,10 +98,14 @@ class Timeline:
             elif phase == CHECKPOINT and self._steps:
                 self._saved(since_s, t_s)
 
+    @property
+    def is_evaluating(self) -> bool:
+        return bool(self._pass and self._pass.exhausted_s is None and self._is_last_an_evaluation(self._pass))
+
     def pauses(self, now_s: float, origin_s: float) -> list[Region]:
         """Evaluations and checkpoints, with the one under way, or that no step has followed."""
         pauses, last = self._pauses.copy(), self._pass
-        if last and self._is_evaluation(last, may_be_learnt_from=not last.is_whole and self._is_usual(last.batches)):
+        if last and self._is_last_an_evaluation(last):
             pauses.add(EVALUATION, last.start_s, last.end_s(now_s if last.exhausted_s else self.edge_s))
         if last and last.saved_s:
             pauses.add(CHECKPOINT, *last.saved_s)
@@ -181,6 +185,9 @@ class Timeline:
         if not self._steps or (one.began_as is None and one.source in self._last_sources):
             return False
         return one.is_evaluation(may_be_learnt_from=may_be_learnt_from or self.has_hidden_steps)
+
+    def _is_last_an_evaluation(self, last: Pass) -> bool:
+        return self._is_evaluation(last, may_be_learnt_from=not last.is_whole and self._is_usual(last.batches))
 
     def _is_usual(self, batches: int) -> bool:
         return batches <= 2 * max(self._backwards, self._last_batches) + 2

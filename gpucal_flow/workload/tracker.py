@@ -7,6 +7,7 @@ processor's cache, and each line costs several times what it does in a loop.
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from threading import RLock, get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -105,7 +106,8 @@ class Tracker:
         return mean_batch * round(timeline.batches / (timeline.log.count or 1))
 
     def rank(self) -> Rank:
-        return self.rank_of(self._timeline, self.count)
+        with self._lock:
+            return replace(self.rank_of(self._timeline, self.count), is_evaluating=self._timeline.is_evaluating)
 
     def rank_of(self, timeline: "Timeline | BatchTimeline", count: int) -> Rank:
         with self._lock:

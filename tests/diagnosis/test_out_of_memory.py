@@ -1,5 +1,6 @@
 """A GPU that ran out of memory: where it was, what held the memory, and the one likeliest fix."""
 
+import contextlib
 import json
 import sys
 from dataclasses import replace
@@ -142,9 +143,24 @@ def test_a_loop_whose_steps_are_not_seen_is_not_taken_to_be_in_its_first():
     assert not {"step", "likely_reason"} & of_output(printed(BACKWARD), recording=training(process)).evidence.keys()
 
 
-def test_a_batch_size_that_has_fitted_is_named():
-    finding = of_output(printed(FORWARD), recording=training(rank(40, (64, 512), (32, 512), 0)))
+@pytest.mark.parametrize("shape", [(64, 512), (256, 200)], ids=["as long", "shorter"])
+def test_a_batch_size_that_has_fitted_is_named(shape):
+    finding = of_output(printed(FORWARD), recording=training(rank(40, shape, (32, 512), 0)))
     assert (finding.evidence["fitting_batch_size"], "batch size to 32" in finding.action) == (32, True)
+
+
+@pytest.mark.parametrize(("fetched", "expected"), [(22, (None, None)), (23, (23, "16x512"))])
+def test_a_failure_outside_the_model_is_in_a_batch_only_if_one_is_unfinished(fetched, expected):
+    process = Rank(count=22, batch_shapes=BatchShapes(fetched, [16, 512], [16, 512], fetched - 1))
+    recording = replace(HEALTHY, training=Training(count=22, kind="inference", ranks=[process]))
+    evidence = of_output(printed(), recording=recording).evidence
+    assert (evidence.get("step"), evidence.get("batch_shape")) == expected
+
+
+@pytest.mark.parametrize("file", ["cupy/cuda/memory.pyx", "/opt/conda/lib/python3.9/contextlib.py"])
+def test_a_compiled_librarys_frame_or_another_pythons_is_not_the_users_line(file):
+    output = printed("elsewhere:call").replace(f"{LIBRARY}/elsewhere", file)
+    assert of_output(output).evidence["file"] == "train.py"
 
 
 def test_only_the_rank_that_failed_gives_the_step_and_the_shape():
@@ -213,6 +229,38 @@ def test_a_real_loop_that_meets_one_long_batch():
     ]
     assert finding.evidence["tensors_mib"] <= finding.evidence["reserved_mib"] <= 128
     assert "16 x 105 x 8" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("validation", "has_grad", "then", "phase"),
+    [([128] * 99, True, [], "evaluation"), ([9000], False, [], "evaluation"), ([128] * 9, False, [9000], "forward")],
+    ids=["keeps its graphs", "a long batch", "is over"],
+)
+def test_a_validation_loop_of_the_users_own_is_an_evaluation_while_it_lasts(validation, has_grad, then, phase):
+    import torch
+
+    import gpucal_flow as gc
+    from tests.support.scripted_gpu.beneath_torch import Dispatched, beneath_torch
+    from tests.support.scripted_gpu.device import ScriptedGpu
+
+    def batches(lengths):
+        return torch.utils.data.DataLoader(lengths, batch_size=None, collate_fn=lambda n: torch.zeros(16, n, 8))
+
+    def train(lengths):
+        for inputs in batches(lengths):
+            model(inputs).mean().backward()
+            optimizer.step()
+
+    gpu = ScriptedGpu(total_mib=32)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters())
+    with contextlib.suppress(RuntimeError), beneath_torch(gpu), gc.profile() as watch, Dispatched(gpu, 1e15):
+        train([128] * 6)
+        with torch.set_grad_enabled(has_grad):
+            sum(model(inputs).mean() for inputs in batches(validation))
+        train(then)
+    finding = watch.result.findings[0]
+    assert (finding.evidence["phase"], "no_grad" in finding.action) == (phase, has_grad)
 
 
 def test_a_real_loop_that_leaks():

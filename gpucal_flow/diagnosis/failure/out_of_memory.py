@@ -75,12 +75,19 @@ class _Shortage:
     @property
     def step(self) -> int | None:
         """The step that it was in, from 1."""
-        if self.rank is None or self.phase not in (*_OF_A_STEP, *(("generation", None) if self.is_inference else ())):
+        phases = (*_OF_A_STEP, *(("generation", None) if self.is_inference else ()))
+        if self.rank is None or self.phase not in phases or self.is_past_its_batches:
             return None
         # With no step so far, it may also be far into a loop whose steps we cannot see.
         shapes = self.rank.batch_shapes
         has_just_begun = shapes.count <= _FIRST_BATCHES if shapes else self.phase == "backward"
         return self.rank.count + 1 if self.rank.count or has_just_begun or self.phase == "optimizer" else None
+
+    @property
+    def is_past_its_batches(self) -> bool:
+        """It was outside the model, and had finished every batch that it had fetched. The loop may be long over."""
+        shapes = self.rank and self.rank.batch_shapes
+        return bool(self.phase is None and self.rank and shapes and shapes.count <= self.rank.count)
 
     @property
     def is_inference(self) -> bool:
@@ -91,7 +98,7 @@ class _Shortage:
         """Of the batch that it was working on: the largest that may not have been done yet."""
         if self.rank is None or (shapes := self.rank.batch_shapes) is None or self.phase == "loading":
             return None
-        return shapes.largest if self.is_on_the_largest else shapes.last
+        return shapes.largest if self.is_on_the_largest else None if self.is_past_its_batches else shapes.last
 
     @property
     def is_on_the_largest(self) -> bool:
@@ -108,8 +115,8 @@ class _Shortage:
 def explain(recording: Recording, findings: Sequence[Finding], root: RootError) -> Explanation:
     rank = _rank(recording, root)
     regions = recording.training.regions if recording.training else []
-    is_evaluating = root.phase in ("forward", None) and any(r.name == EVALUATION and r.is_open for r in regions)
-    phase = EVALUATION if is_evaluating else root.phase
+    is_evaluating = (rank and rank.is_evaluating) or any(r.name == EVALUATION and r.is_open for r in regions)
+    phase = EVALUATION if is_evaluating and root.phase in ("forward", None) else root.phase
     shortage = _Shortage(recording, findings, _from_the_driver(recording, rank) | root.figures_mib, phase, rank)
     fix = next(filter(None, (find(shortage) for find in _FIXES)), None)
     mib, frame = shortage.mib, root.frame
@@ -177,6 +184,8 @@ def _what_held_it(shortage: _Shortage) -> str:
 
 
 def _cannot_tell(shortage: _Shortage) -> str:
+    if shortage.is_past_its_batches:
+        return "That was outside the model, so see first what that line holds at once."
     if shortage.rank and shortage.rank.count >= _STEPS_TO_PEAK:
         return "Earlier steps fitted, and nothing recorded shows what was different about this one."
     return "Nothing shows whether it never fits, or grew over time." if _has_both(shortage.mib) else ""
@@ -270,8 +279,9 @@ def _larger_batch(shortage: _Shortage) -> Fix | None:
     if not (shortage.is_on_the_largest and is_telling and rank.count >= _STEPS_TO_PEAK):
         return None
     message = f"The largest batch before it, which fitted, was {_shape(before)}."
-    if shape[1:] == before[1:]:
-        return _too_large(message, f"Lower the batch size to {before[0]}.", before[0])
+    if math.prod(shape[1:]) <= math.prod(before[1:]):  # it has more samples, and none is longer
+        whose = "the evaluation's" if shortage.phase == EVALUATION else "the"
+        return _too_large(message, f"Lower {whose} batch size to {before[0]}.", before[0])
     action = f"Truncate or drop samples longer than {_shape(before[1:])}, or put the long ones in smaller batches."
     return Fix("long-batch", "one long batch ran the GPU out of memory", message, action)
 
