@@ -1,5 +1,6 @@
 """What a thread is doing, told from the names on its stack."""
 
+from itertools import chain
 from types import CodeType
 from typing import NamedTuple
 
@@ -81,9 +82,11 @@ _SIGNS = (
     ),
     _Signs(
         "disk",
-        "pyarrow. pandas.io. polars.io. h5py. zarr. datasets. tarfile. zipfile. shutil. glob. pathlib. os.walk posix. "
-        "numpy.lib._npyio_impl. numpy.lib.npyio. pickle.load _pickle.load io.open _io.open sqlite3.",
-        compiled="read readinto readline readlines fromfile",
+        "pyarrow.parquet. pyarrow.dataset. pyarrow.csv. pyarrow._csv. pyarrow.json. pyarrow._json. pyarrow.feather. "
+        "pyarrow.orc. pyarrow.ipc. pyarrow.fs. pandas.io. polars.io. h5py. zarr. datasets. tarfile. zipfile. shutil. "
+        "glob. pathlib. os.walk posix. numpy.lib._npyio_impl. numpy.lib.npyio. pickle.load _pickle.load io.open "
+        "_io.open sqlite3.",
+        compiled="read readinto readline readlines fromfile read_all",
     ),
     _Signs("copy", "", "cuda device_put pin_memory", "to copy_"),
     _Signs(
@@ -102,6 +105,10 @@ _UNKNOWN = len(_ROWS)
 # Where the work begins. Above are the frames of a fork's parent, or the line that starts a flow.
 _ENTRIES = (("multiprocessing.process", "_bootstrap"), ("metaflow.task", "run_step"), ("metaflow.cli", "main"))
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+# These never touch a GPU, although they have methods with a tensor's names, such as `tolist`.
+_HOST_ONLY = ("numpy.", "pandas.", "pyarrow.", "polars.", "scipy.", "sklearn.")
+# On its line, these show that `tolist` gets what has been read back already.
+_READS_BACK = frozenset(("cpu", "numpy", "device_get", "asnumpy"))
 # Beside a sleep, these show that it polls a worker.
 _POLLS = frozenset(("poll", "is_alive", "done", "ready"))
 
@@ -109,25 +116,34 @@ _POLLS = frozenset(("poll", "is_alive", "done", "ready"))
 class Activity(NamedTuple):
     kind: str
     order: tuple[int, ...]
-    """Its position in the program: the line of each of the user's frames, the outermost first."""
+    """Its position in the program: the line of each of the user's frames, the outermost first, and between two
+    lines the offset of the call."""
     line: UserLine | None
     within: tuple[int, ...] = ()
-    """Its position in the library call."""
+    """Its position in that line, and in the library call."""
     waited_at: str | None = None
     waited_for: str | None = None
     is_late: bool = False
     """It is a wait, and the sample came late. When that was due, the work before the wait may have been running."""
+
+    @property
+    def position(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Sorts as the program runs: in `save(predict(batch))`, the lines of `predict` come before `save`."""
+        return (*self.order, *self.within[:1]), self.within[1:]
 
     def on_behalf_of(self, waiter: "Activity") -> "Activity":
         """This activity of a worker, as the reason for the wait of `waiter`."""
         if self.line is None or waiter.line is None:
             return self if self.line or (self is UNSAMPLED and not waiter.line) else waiter
         # A loader's work is one stage of the loop, however many lines it has.
-        order = waiter.order if waiter.kind == "loader" else (*waiter.order, *self.order)
+        if waiter.kind == "loader":
+            placed = self._replace(order=waiter.order, within=waiter.within)
+        else:
+            placed = self._replace(order=(*waiter.order, *waiter.within[:1], *self.order))
         if self.waited_at:
-            return self._replace(order=order)
+            return placed
         waited_for = waiter.kind if waiter.kind in WAITS_FOR_OTHERS else "workers"
-        return self._replace(order=order, waited_at=f"{waiter.line.file}:{waiter.line.line}", waited_for=waited_for)
+        return placed._replace(waited_at=f"{waiter.line.file}:{waiter.line.line}", waited_for=waited_for)
 
 
 UNSAMPLED = Activity("unsampled", (), None)
@@ -161,21 +177,27 @@ class StackReader:
         depth = users[0] if users else end
         _, callee, row = self._instruction(stack[0])
         kind = _KINDS[min([row, *(function.row for function in functions[:depth])])]
+        is_on_the_host = depth > 0 and functions[0].name.startswith(_HOST_ONLY)
+        kind = "cpu" if is_on_the_host and kind in (GPU_WAIT, READ_BACK, "copy") else kind
         beneath = [one for one in reversed(range(depth)) if owners[one] == "library"]
         if not users or owners[depth - 1 : depth] == ["gpucal"]:
             return Activity(kind, (), None)
-        lines = [self._instruction(stack[one])[0] for one in users]
+        places = [(self._instruction(stack[one])[0], stack[one].f_lasti) for one in reversed(users)]
+        order = tuple(chain.from_iterable(places))[:-1]
         called = [functions[one] for one in beneath[:_MAX_WRAPPERS]]
         call = next((one.name for one in (*filter(_is_public, called), *called)), callee)
         call = None if kind == "import" else call  # the line says what it imports, and importlib's names say nothing
         names = (functions[one].code.co_name for one in users)
         name = next((name for name in names if name not in _COMPREHENSIONS), functions[depth].code.co_name)
-        line = UserLine(functions[depth].code.co_filename, lines[0], name, call)
-        within = tuple(stack[one].f_lasti for one in beneath[:_LIBRARY_DEPTH])
+        line = UserLine(functions[depth].code.co_filename, order[-1], name, call)
+        within = tuple(stack[one].f_lasti for one in (depth, *beneath[:_LIBRARY_DEPTH]))
         above = [_KINDS[function.row] for function in functions[depth:end]]
-        if GPU_WAIT in above or (kind == "cpu" and "launch" in above and "loader" not in above):
+        # Lightning calls `training_step` from the optimizer, but it is a loop's body, and no model's forward pass.
+        step = next((one for one in users if functions[one].code.co_name == "training_step"), end)
+        is_in_a_model = "launch" in above[: step - depth] and "loader" not in above
+        if GPU_WAIT in above or (kind == "cpu" and is_in_a_model and not is_on_the_host):
             kind = GPU_WAIT if GPU_WAIT in above else "launch"
-        activity = Activity(kind, tuple(reversed(lines)), line, within)
+        activity = Activity(kind, order, line, within)
         if "loader" not in above:
             is_in_a_loader = any(_KINDS[functions[one].row] == "loader" for one in beneath)
             return activity._replace(waited_for="loader") if is_in_a_loader else activity
@@ -184,9 +206,9 @@ class StackReader:
         activity = activity._replace(kind="cpu") if kind in DRIVES_A_GPU else activity
         if not callers:
             return activity
-        order = activity.order[: len(callers)]
+        order = order[: 2 * len(callers) - 1]
         caller = UserLine(functions[callers[0]].code.co_filename, order[-1], "", None)
-        return activity.on_behalf_of(Activity("loader", order, caller))
+        return activity.on_behalf_of(Activity("loader", order, caller, (stack[callers[0]].f_lasti,)))
 
     def awaiting(self, stack: Stack) -> Activity:
         """Of a suspended coroutine, which does no work: it waits for the network, or for a future of other tasks."""
@@ -217,6 +239,8 @@ class StackReader:
             row = _row_of(callee, True) if callee else _UNKNOWN
             if _KINDS[row] == "sleep" and _POLLS & frames.names_on(frame, line - 2, line):
                 row = _KINDS.index("workers")
+            elif (callee or "").endswith("tolist") and _READS_BACK & frames.names_on(frame, line, line):
+                row = _UNKNOWN
             elif _KINDS[row] in ("cpu", "disk") and _reads_a_child(frames.names_on(frame, line, line)):
                 row = _KINDS.index("subprocess")
             self._instructions[key] = (line, callee, row)

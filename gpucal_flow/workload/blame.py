@@ -92,7 +92,7 @@ class _Loop:
             for activity, seconds in window.seconds.items():
                 stage = _stage_of(activity)
                 self._seconds[stage] = self._seconds.get(stage, 0) + seconds
-                positions[stage] = (activity.order, activity.within)
+                positions[stage] = activity.position
         self._stages = sorted(self._seconds, key=positions.__getitem__)
         total_s = sum(self._seconds.values())
         self._idle_s = sum(window.idle_share * window.sampled_s for window in mixed)

@@ -60,7 +60,9 @@ class IdleAccount:
         for window, activity, seconds in charges(self._pool):
             if line := activity.line:
                 charge = self._charges.setdefault((line.path, line.line), _Charge())
-                kind = "copy" if activity.kind == READ_BACK else activity.kind
+                kind = activity.kind
+                if kind == READ_BACK:  # making Python's objects takes `tolist` far longer than any copy
+                    kind = "cpu" if (line.call or "").endswith("tolist") else "copy"
                 way = (line.function, kind, line.call, activity.waited_at, activity.waited_for)
                 charge.ways[way] = charge.ways.get(way, 0) + seconds
                 charge.idle_s += seconds

@@ -6,8 +6,11 @@ import pickle
 import pytest
 
 from gpucal_flow.result import judge
+from gpucal_flow.workload.activities import Activity
+from gpucal_flow.workload.blame import Window
 from gpucal_flow.workload.child_samples import Delivery
-from gpucal_flow.workload.idle_account import MAX_SPANS, MAX_STORED_LINES
+from gpucal_flow.workload.frames import UserLine
+from gpucal_flow.workload.idle_account import MAX_SPANS, MAX_STORED_LINES, IdleAccount, worst_lines
 from gpucal_flow.workload.stack_sampler import Sample
 from tests.support.idle_runs import BUSY, IDLE, Loop, Run, Stage
 
@@ -58,6 +61,14 @@ def test_a_wait_for_the_gpu_is_never_charged_but_a_copy_from_an_idle_gpu_is():
     assert Run([Loop((1, WAIT, 1, IDLE))]).go_on(10).idle_gpu_s() == {}
     (line,) = Run([Loop((1, "read-back", 1, IDLE))]).go_on(10).recording().idle_lines
     assert line.kind == "copy"
+
+
+def test_making_a_list_beside_an_idle_gpu_is_cpu_work_and_no_copy():
+    converting = Activity("read-back", (1,), UserLine("/nowhere/flow.py", 1, "work", "rows.tolist"))
+    account = IdleAccount()
+    account.add(Window(0, 5, 1.0, {converting: 5}, 100), 0)
+    account.settle()
+    assert [line.kind for line in worst_lines([(account, 1)], 1)] == ["cpu"]
 
 
 @pytest.mark.parametrize(("kind", "idle_pct"), [("cpu", 20), ("sleep", 30), ("subprocess", 20), ("subprocess", 70)])

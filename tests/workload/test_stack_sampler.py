@@ -105,6 +105,14 @@ MODULE = {"torch.nn.modules.module": "def call(work): work()"}
         ),
         ("f()", {"PIL.Image": "def f(): x.read()"}, "decode", "PIL.Image.f"),
         ("f()", {"pyarrow.parquet": "def f(): seen()"}, "disk", "pyarrow.parquet.f"),
+        ("f()", {"pyarrow.acero": "def f(): seen()"}, "cpu", "pyarrow.acero.f"),
+        ("tolist()", {"pandas.core": "def tolist(): x.tolist()"}, "cpu", "pandas.core.tolist"),
+        ("f()", {"sklearn.utils": "def f(): x.item()"}, "cpu", "sklearn.utils.f"),
+        ("x.tolist()", {}, "read-back", "x.tolist"),
+        ("x.cpu and x.tolist()", {}, "cpu", "x.tolist"),
+        ("call(lambda: f())", MODULE | {"pandas.core": "def f(): seen()"}, "cpu", "pandas.core.f"),
+        ("def training_step(): seen()\ncall(training_step)", MODULE, "cpu", "seen"),
+        ("def training_step(): call(lambda: seen())\ncall(training_step)", MODULE, "launch", "seen"),
         ("f()", {"torch._dynamo.convert_frame": "def f(): seen()"}, "compile", "torch._dynamo.convert_frame.f"),
         ("hook()", {"PIL": "def f(): seen()", "gpucal_flow.workload.hooks": "def hook(): f()"}, "decode", "PIL.f"),
         ("fetch(seen)", LOADER, "loader", "torch.utils.data.dataloader.fetch"),
@@ -116,6 +124,21 @@ MODULE = {"torch.nn.modules.module": "def call(work): work()"}
 def test_the_kind_of_wait_and_the_call_beneath(code, library, kind, call):
     activity = activity_in(code, library)
     assert (activity.kind, activity.line.file, activity.line.call) == (kind, "flow.py", call)
+
+
+def test_the_calls_of_one_line_are_in_the_order_in_which_they_run():
+    reader, found = StackReader(), []
+
+    def call(*_):
+        found.append(reader.activity(interpreter.stack_of(threading.get_ident())[3:]))  # from the caller
+        return SimpleNamespace(cpu=call, tolist=call)
+
+    def predict():
+        return call()
+
+    call(call(), predict().cpu().tolist())
+    assert [one.kind for one in found] == ["cpu", "cpu", "read-back", "cpu", "cpu"]
+    assert [one.position for one in found] == sorted({one.position for one in found})
 
 
 def test_a_dataset_under_a_loader_is_named_with_the_loop_that_waits_for_it():

@@ -18,11 +18,13 @@ _NOTED, _WASTED = (0.1, 2.0), ((0.25, 5.0), (0.1, 600.0))
 _MIN_IMPORT_S = 30.0
 
 _ACTIONS = {
-    "download": "Download in an earlier {unit} without a GPU, or fetch the next items on threads while the GPU works.",
+    "download": "Fetch the next items on threads while the GPU works, or in an earlier {unit} without a GPU. "
+    "Send results and logs in batches, in the background.",
     "disk": "Read ahead on a thread or in DataLoader workers, from a local disk, and only the columns that you need.",
     "decode": "Decode in DataLoader workers or a pool while the GPU works, or in an earlier {unit} without a GPU.",
     "tokenize": "Tokenise in DataLoader workers while the GPU works, or in an earlier {unit} without a GPU.",
-    "load-model": "Keep the weights as safetensors on a local disk or in the image, and load them only once.",
+    "load-model": "Keep the weights as safetensors on a local disk or in the image, and load them only once. "
+    "If the line loads data, read ahead on a thread or in DataLoader workers.",
     "compile": "Keep the compiler's cache between runs (TORCHINDUCTOR_CACHE_DIR, JAX_COMPILATION_CACHE_DIR), "
     "and pad inputs to a few shapes so that it does not compile again.",
     "save": "Write less often and in larger pieces, or on a background thread while the GPU goes on.",
