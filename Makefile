@@ -61,14 +61,14 @@ soak: .venv/.dev
 
 test-compat: compat-airflow-2.11 compat-airflow-3.1 compat-metaflow-2.16 test-onnx
 
-compat-airflow-2.11: PINNED = apache-airflow[statsd]==2.11.2
-compat-airflow-3.1: PINNED = apache-airflow[statsd]==3.1.8
-compat-metaflow-2.16: PINNED = metaflow==2.16.0
+compat-airflow-2.11: PINNED = 'apache-airflow[statsd]==2.11.2'
+compat-airflow-3.1: PINNED = 'apache-airflow[statsd]==3.1.8'
+compat-metaflow-2.16: PINNED = metaflow==2.16.0 'moto[s3,server]==5.2.7' kubernetes
 compat-airflow-%: TESTS = tests/airflow/test_operator.py tests/airflow/test_fleet.py tests/airflow/test_autosize_and_retries.py
 compat-metaflow-%: TESTS = tests/metaflow
 compat-%:
 	test -d .compat/$* || $(PYTHON) -m venv .compat/$*
-	.compat/$*/bin/pip install --quiet '$(PINNED)' pytest pytest-timeout pytest-xdist -e .
+	.compat/$*/bin/pip install --quiet $(PINNED) pytest pytest-timeout pytest-xdist -e .
 	.compat/$*/bin/pytest -m compat $(TESTS)
 
 # In a folder of its own, since it brings its own protobuf.

@@ -65,7 +65,6 @@ def test_the_profile_holds_the_ram_and_the_idle_time_of_saving(driver, request, 
     decorators = "@outermost @retry(times=1) @resources(gpu=1,memory=16000,disk=100000) @gpu_profile(interval=0.1)"
     flow = Flow(tmp_path, one_step(decorators, BODY, BEFORE))
     if datastore == "s3":
-        pytest.importorskip("moto")  # the environments of older Metaflows lack it
         on_s3(flow, request.getfixturevalue("s3"))
     output = flow.run()
     killed, whole, artifact, card, gpus_seen = flow.ask(
