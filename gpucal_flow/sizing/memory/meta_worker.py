@@ -19,8 +19,14 @@ _KERNEL_CHOICE = "_implementation"
 # For a config that names no class, the first of these that takes it.
 _AUTO_CLASSES = ("ForCausalLM", "ForImageTextToText", "ForSeq2SeqLM", "ForMaskedLM", "ForImageClassification", "")
 # A config answers to these, whatever its own names for them.
-_STANDARD_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-_STANDARD_KEYS += ("layer_types", "sliding_window")
+_STANDARD_KEYS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "layer_types",
+    "sliding_window",
+)
 _IMAGE_SIZE, _SAMPLES, _TOKENS = 224, 10 * 16_000, 64
 # Enough inputs that what does not grow with the batch counts for little.
 _BATCH = 32
