@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from gpucal_flow.metaflow.decorators import gpu_profile, gpu_profile_all
     from gpucal_flow.metaflow.fleet import gpu_fleet
     from gpucal_flow.model.findings import Finding
+    from gpucal_flow.model.hardware import Device
     from gpucal_flow.model.recommendation import Recommendation
-    from gpucal_flow.model.recording import Device
     from gpucal_flow.model.series import Series, Summary
     from gpucal_flow.model.totals import Totals
     from gpucal_flow.multinode.run import merge
@@ -77,7 +77,7 @@ if os.path.isdir(_whole := os.path.join(os.path.dirname(__path__[0]), ".mf_code"
 _HOMES = {
     "Card": "sizing.memory.cards",
     "Comparison": "diagnosis.compare.comparison",
-    "Device": "model.recording",
+    "Device": "model.hardware",
     "Estimate": "sizing.memory.estimate",
     "Finding": "model.findings",
     "GpucalError": "util.errors",

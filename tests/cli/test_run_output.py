@@ -98,11 +98,13 @@ def test_a_terminal_shows_the_same_bytes_and_stays_a_terminal(start, root, termi
 
 def test_a_terminals_size_modes_and_keys_pass_through(start, terminal):
     code = """if True:
-        import os, signal, sys, termios, time, tty
+        import os, select, signal, sys, termios, time, tty
         signal.signal(signal.SIGWINCH, lambda *_: os.write(2, b"%d wide\\n" % os.get_terminal_size(2).columns))
         modes = termios.tcgetattr(1)
         tty.setcbreak(1)  # as curses does
         print("ready", flush=True)
+        while not select.select([0], [], [], 0.1)[0]:
+            pass  # Python runs no handler for a signal that comes just before a call blocks, until that call returns
         print("from stdin", os.read(0, 1), flush=True)
         print("as less reads", os.read(os.open(os.ttyname(2), os.O_RDONLY), 1), flush=True)
         termios.tcsetattr(1, termios.TCSANOW, modes)
