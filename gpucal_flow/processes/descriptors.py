@@ -9,7 +9,6 @@ import contextlib
 import errno
 import os
 import sys
-from pathlib import Path
 
 # Ours go this far below the limit on open files, or below 1024 if the limit is higher: the kernel's table grows to fit.
 _ROOM, _MAX_NUMBER = 64, 1024
@@ -26,7 +25,7 @@ class DescriptorLostError(OSError):
 class Descriptor:
     """Takes over an open descriptor. Nothing closes it but `close`."""
 
-    def __init__(self, number: int, path: Path | None = None) -> None:
+    def __init__(self, number: int, path: str | os.PathLike[str] | None = None) -> None:
         """Give the `path` that was opened where the work is running meanwhile: it may have the number already."""
         self._identity = _identity(path or number)
         self._number = number
@@ -89,7 +88,18 @@ class Descriptor:
             os.close(number)
 
 
-def _identity(file: int | Path) -> tuple[int, int]:
+def replace_file(path: str, data: bytes) -> None:
+    """Write it whole or not at all. While the storage is slow, the work has time to close our number and reuse it."""
+    part = f"{path}.part"
+    file = Descriptor(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0), 0o666), part)
+    try:
+        file.write(data)
+    finally:
+        file.close()
+    os.replace(part, path)  # noqa: PTH105 - a child's sampler imports this module, and pathlib is slow to import
+
+
+def _identity(file: int | str | os.PathLike[str]) -> tuple[int, int]:
     status = os.stat(file)  # noqa: PTH116
     return status.st_dev, status.st_ino
 

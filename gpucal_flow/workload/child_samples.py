@@ -2,7 +2,7 @@
 
 The child imports this beside its work. So it uses `marshal`, which is built in, and no `pathlib`.
 """
-# ruff: noqa: PTH105, PTH110, PTH112, PTH115, PTH118, PTH123
+# ruff: noqa: PTH110, PTH112, PTH115, PTH118, PTH123
 
 import _thread
 import atexit
@@ -13,13 +13,14 @@ import sys
 from time import monotonic
 from typing import Any, NamedTuple
 
+from gpucal_flow.processes.descriptors import replace_file
 from gpucal_flow.workload.activities import Activity, StackReader
 from gpucal_flow.workload.frames import FrameCopy, UserLine
 from gpucal_flow.workload.stack_sampler import Sample, StackSampler, could_hold_the_gil
 
 # Holds the time between samples, and is there only while they are wanted. `boot/gpucal_import_watch.py` waits for it.
 PERIOD_FILE, SUFFIX = "period", ".samples"
-_MIN_WRITE_S, _MAX_WRITE_S = 0.5, 5.0
+_MIN_WRITE_S, _MAX_WRITE_S, _FINISH_DEADLINE_S = 0.5, 5.0, 2.0
 # With this many files not taken, the task has been killed.
 _MAX_WAITING_FILES = 200
 _MAX_ANCESTORS = 8
@@ -61,10 +62,10 @@ def sample_into(folder: str, thread: int, since_s: float) -> None:
     """
     writer = SampleWriter(folder)
     writer.add(Sample(since_s, since_s, ()))
-    atexit.register(writer.write)
+    atexit.register(writer.finish)
     if util := sys.modules.get("multiprocessing.util"):  # whose forks end without atexit
         with contextlib.suppress(AttributeError):  # it is still being imported
-            util.Finalize(None, writer.write, exitpriority=0)
+            util.Finalize(None, writer.finish, exitpriority=0)
     StackSampler(writer, thread).run()
 
 
@@ -107,10 +108,25 @@ class SampleWriter:
         plain = [(*one[:2], one.line and tuple(one.line), *one[3:]) for one in table]
         self._count += 1
         with contextlib.suppress(OSError):
-            with open(f"{self._path(self._count)}.part", "wb", buffering=0) as file:
-                file.write(marshal.dumps((self._pids, gpu_of_this_process(), plain, rows), 4))
-            os.replace(file.name, self._path(self._count))
+            replace_file(self._path(self._count), marshal.dumps((self._pids, gpu_of_this_process(), plain, rows), 4))
         self._writing.release()
+
+    def finish(self) -> None:
+        """The last write is a thread's, since storage that is stuck must not keep a child from ending."""
+        if self._pids[0] != os.getpid() or not self._samples:
+            return
+        written = _thread.allocate_lock()
+        written.acquire()
+
+        def write() -> None:
+            self.write()
+            written.release()
+
+        try:
+            _thread.start_new_thread(write, ())
+        except RuntimeError:  # Python 3.12 starts no thread as it exits
+            write()
+        written.acquire(timeout=_FINISH_DEADLINE_S)
 
     def _read_period_s(self) -> float | None:
         if self._count > _MAX_WAITING_FILES and os.path.exists(self._path(self._count - _MAX_WAITING_FILES)):

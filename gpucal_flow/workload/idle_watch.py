@@ -39,7 +39,7 @@ class IdleWatch:
         self._thread = threading.Thread(target=self._sample, name="gpucal-lines", daemon=True)
         self._period_s: float | None = PERIOD_S
         self._childrens_period_s = self._updated_s = 0.0
-        self._has_failed = False
+        self._has_gpus = self._has_failed = False
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -57,7 +57,10 @@ class IdleWatch:
             self._take_samples()
 
     def period_s(self) -> float | None:
-        return self._period_s
+        """The sampling thread tells the children, so that storage that is stuck holds up no reading and no end."""
+        period_s = self._period_s
+        self._tell_children(period_s if period_s and self._has_gpus else 0)
+        return period_s
 
     def add(self, sample: Sample) -> None:
         self._own.append(sample)
@@ -93,6 +96,7 @@ class IdleWatch:
     def _sample(self) -> None:
         with self._harmlessly():
             self._sampler.run()
+        self._tell_children(0)
 
     def _update(self, now_s: float) -> None:
         self._updated_s = now_s
@@ -103,11 +107,11 @@ class IdleWatch:
         # The budget is for all the processes together.
         processes = self._ledger.processes.by_pid.values()
         active = sum(one.runs_user_code and one.until_s > now_s - _ACTIVE_WITHIN_S for one in processes)
-        is_wanted = self._ledger.wants_samples and (now_s < _FIND_GPUS_S or self._devices())
+        self._has_gpus = bool(self._devices())
+        is_wanted = self._ledger.wants_samples and (now_s < _FIND_GPUS_S or self._has_gpus)
         was_resting, self._period_s = self.is_resting(), min(PERIOD_S * (active or 1), MAX_PERIOD_S) if is_wanted else 0
         if was_resting and self._period_s:
             self._sampler.wake()
-        self._tell_children(self._period_s if self._devices() else 0)
 
     def _tell_children(self, period_s: float) -> None:
         """A task without children makes no folder, so it leaves nothing even if it is killed."""
@@ -117,6 +121,7 @@ class IdleWatch:
         with contextlib.suppress(OSError):
             if period_s:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
+                link.with_suffix(".part").unlink(missing_ok=True)  # left by a rename that failed
                 link.with_suffix(".part").symlink_to(str(period_s))
                 link.with_suffix(".part").replace(link)
             else:
@@ -146,7 +151,6 @@ class IdleWatch:
                 warn(f"no more stacks are sampled; the work is not affected ({describe(error)})")
             self._has_failed, self._period_s = True, None
             self._sampler.wake()
-            self._tell_children(0)
 
 
 def _has_children() -> bool:

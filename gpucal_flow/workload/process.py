@@ -13,6 +13,7 @@ from pathlib import Path
 from gpucal_flow.model.plain import to_plain
 from gpucal_flow.model.set_up import SetUp
 from gpucal_flow.model.training import Training
+from gpucal_flow.processes.descriptors import replace_file
 from gpucal_flow.processes.threads import start_with_signals_blocked
 from gpucal_flow.workload import internals
 from gpucal_flow.workload.boot.gpucal_import_watch import ImportWatch
@@ -127,8 +128,7 @@ class Follower:
         """Returns False once the task has ended, and taken the folder away."""
         path = self.folder / f"{self._pid}-{id(self):x}.json"
         try:
-            path.with_suffix(".part").write_text(json.dumps(to_plain(self.snapshot())))
-            path.with_suffix(".part").replace(path)
+            replace_file(str(path), json.dumps(to_plain(self.snapshot())).encode())
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
         return True

@@ -47,6 +47,31 @@ def test_a_slice_of_the_campaign_breaks_no_promise(tmp_path, libraries):
     assert {"driver: error", "sampler killed", "live snapshot", "profile checked"} <= met
 
 
+STUCK, MET, FREED = Step("storage", (0, -1)), Step("await_a_stuck_write", ()), Step("storage", (0, 0))
+SAMPLING = Step("pause", (2,))
+
+
+@pytest.mark.parametrize(
+    ("host", "steps"),
+    [
+        pytest.param(
+            "profile", [STUCK, Step("act", ("fork-and-linger",)), MET, SAMPLING], id="as a child is first told"
+        ),
+        pytest.param(
+            "run",
+            [SAMPLING, STUCK, MET, SAMPLING, Step("act", ("close-every-descriptor",)), FREED, SAMPLING],
+            id="while the work reuses the number of a child's file",
+        ),
+        pytest.param("run", [SAMPLING, SAMPLING, STUCK], id="as a child ends", marks=pytest.mark.slow),
+    ],
+)
+def test_stuck_storage_under_the_stack_sampler_harms_no_work(tmp_path, libraries, host, steps):
+    plan = replace(QUIET, seed=1, host=host, has_samples=False, during=[Step("await_readings", (60,)), *steps])
+    outcome, twin = outcomes(plan, tmp_path, libraries)
+    assert outcome.hits["storage is stuck"]
+    assert list(violations(outcome, twin)) == []
+
+
 UNUSUAL = [
     "close-every-descriptor",
     "default-pythonpath",

@@ -143,6 +143,9 @@ class Trial:
         with contextlib.suppress(TimeoutError):  # a fault may have come first
             self._wait("readings", lambda: "GetPowerUsage" in self._read("ledger"), patience_s)
 
+    def await_a_stuck_write(self):
+        self._wait("a stuck write", lambda: self.machine.stuck)
+
     def script(self, subject, values):
         self.driver.set(subject, **values)
 
