@@ -51,7 +51,8 @@ def redacted(document: Document) -> Document:
     names = {device["uuid"]: f"GPU-redacted-{digest(device['uuid'])}" for device in document["devices"]}
     names |= {host: f"host-{digest(host)}"} if host else {}
     # A merged profile's findings name its hosts anywhere. One that is known by its number alone names no machine.
-    nodes = {one["name"]: f"host-{digest(one['name'])}" for one in document.get("hosts", ()) if " " not in one["name"]}
+    node_names = (one["name"] for one in document.get("hosts", ()))
+    nodes = {name: f"host-{digest(name)}" for name in node_names if name and " " not in name}
     any_node = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, sorted(nodes, reverse=True)))})(?![\w-])")
     user = document["context"]["user"]
     alias = f"user-{digest(user)}" if user else ""

@@ -100,6 +100,7 @@ NEARLY_EXACT = {
 # Without their fused kernels, which need a GPU, these keep more than the formula says.
 NEED_KERNELS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "deepseek_v4")
 _TASKS = {"vit": "ImageClassification", "t5": "Seq2SeqLM", "mt5": "Seq2SeqLM", "whisper": "SpeechSeq2Seq"}
+_TASKS["mistral4"] = "PreTraining"  # its causal model is not listed as one
 
 
 def config_of(family):
