@@ -57,7 +57,7 @@ class _AliasLoader:
         if new := MOVED.get(module.__name__.partition(".")[2]):
             names: dict[str, Any] = vars(import_module(f"{__package__}.{new}"))
             vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
-            homes = (new, "model.hardware")
+            homes = (new, "model.hardware")  # split from model.recording; other imported classes may have slots
             for value in names.values():
                 if isinstance(value, type) and dataclasses.is_dataclass(value) and value.__module__.endswith(homes):
                     value.__setstate__ = fill_new_fields  # type: ignore[attr-defined]

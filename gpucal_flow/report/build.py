@@ -21,7 +21,6 @@ from gpucal_flow.util.errors import shown_error
 
 SIMULATED = "Simulated data: these GPU readings were not measured."
 _MOSTLY_BUSY_PCT = 50.0
-_UNIT_OF_WORK: dict[str | None, str] = {"metaflow": "step", "airflow": "task"}
 
 
 def build_report(recording: Recording, findings: Sequence[Finding], analysis: Analysis) -> Report:
@@ -106,7 +105,7 @@ def _headline(first: Note, recording: Recording, totals: Totals) -> str:
     """The first note's title, with its price where that is worth saying."""
     if first.cost and totals.usd:
         joint = ", which cost" if ": " in first.title else ":"
-        whole = _UNIT_OF_WORK.get(recording.context.orchestrator, "run")
+        whole = wording.unit_of_work(recording.context, otherwise="run")
         return f"{first.title}{joint} {first.cost} of this {whole}'s {wording.dollars(totals.usd)}."
     return f"{first.title}."
 

@@ -23,7 +23,8 @@ def notes_of(recording: Recording, findings: Sequence[Finding], totals: Totals) 
     labels = {device.uuid: device.label for device in recording.devices}
     shown = [finding for finding in ranked(findings) if _is_shown(finding, totals)]
     alike: dict[object, list[tuple[Finding, list[Finding]]]] = {}
-    for place, (finding, signs) in enumerate(by_cause(shown, lambda one: [one.subject] * (one.subject in labels))):
+    causes = by_cause(shown, lambda one: [one.subject] if one.subject in labels else [])
+    for place, (finding, signs) in enumerate(causes):
         kind = (*kind_of(finding), finding.id in _UNKEYED_RULES and finding.message)
         alike.setdefault(kind if finding.subject in labels else place, []).append((finding, signs))
     notes: list[Note] = []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from gpucal_flow.util.grouping import consecutive_runs
 
 if TYPE_CHECKING:  # the model's own errors are worded here
-    from gpucal_flow.model.recording import Device
+    from gpucal_flow.model.recording import Context, Device
 
 # As spreadsheets put them into numbers and times.
 _SPACES = "\t\u00a0\u2009\u202f\u3000"
@@ -68,6 +68,10 @@ def gpu_list(devices: Sequence["Device"]) -> str:
         return ", ".join(device.label for device in devices)
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in consecutive_runs(indices))
     return f"{devices[0].host} GPUs {spans}" if devices and devices[0].host else f"GPUs {spans}"
+
+
+def unit_of_work(context: "Context", otherwise: str = "job") -> str:
+    return {"metaflow": "step", "airflow": "task"}.get(context.orchestrator or "", otherwise)
 
 
 def number_ranges(numbers: Iterable[int]) -> list[str]:

@@ -111,9 +111,8 @@ class ProgressCheck:
     def _wait_s(self, pace: tuple[float, float]) -> float:
         """Uneven, so that a loop cannot keep step with the looks. `random` would use up the work's own numbers."""
         share, limit_s = pace
-        return max(min(share * shortest_timeout_s(self._settings), limit_s), _MIN_WAIT_S) * (
-            1 - os.urandom(1)[0] / 1024
-        )
+        wait_s = max(min(share * shortest_timeout_s(self._settings), limit_s), _MIN_WAIT_S)
+        return wait_s * (1 - os.urandom(1)[0] / 1024)
 
 
 def news(before: Verdict, now: Verdict, recording: Recording) -> Iterator[str]:

@@ -8,8 +8,7 @@ from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.idle_lines import KIND_LABELS, IdleLine
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import CHECKPOINT
-from gpucal_flow.sizing.advice.terms import unit_of_work
-from gpucal_flow.util.wording import duration
+from gpucal_flow.util.wording import duration, unit_of_work
 
 MAX_FINDINGS = 3
 # A line is worth a note from the first share of the run and time, and a warning from either of the other pairs.

@@ -10,10 +10,10 @@ from gpucal_flow.model.findings import Evidence, Finding
 from gpucal_flow.model.ownership import owned_devices, task_devices
 from gpucal_flow.model.recording import Device, Recording
 from gpucal_flow.sizing.advice.host_usage import in_the_body
-from gpucal_flow.sizing.advice.terms import request_for, unit_of_work
+from gpucal_flow.sizing.advice.terms import request_for
 from gpucal_flow.sizing.advice.usage import usage_of
 from gpucal_flow.sizing.prices.cost import held_devices
-from gpucal_flow.util.wording import counted, duration, gib, gpu_list
+from gpucal_flow.util.wording import counted, duration, gib, gpu_list, unit_of_work
 
 SPREAD_THE_WORK = "Spread the work over all the GPUs."
 _UNDERUSED_PCT = 50.0

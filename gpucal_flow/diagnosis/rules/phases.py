@@ -11,8 +11,8 @@ from gpucal_flow.model.findings import Evidence, Finding, Status
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.model.training import CHECKPOINT, EVALUATION, MIN_STEPS, Rank, Training, peers
 from gpucal_flow.sizing.advice.host_usage import loader_cpus, more_cpus
-from gpucal_flow.sizing.advice.terms import request_for, unit_of_work
-from gpucal_flow.util.wording import brief
+from gpucal_flow.sizing.advice.terms import request_for
+from gpucal_flow.util.wording import brief, unit_of_work
 
 # Shares of a step. A loader that keeps up takes a few percent, and so does an optimizer.
 _DATA_SHARE, _OPTIMIZER_SHARE, _OTHER_SHARE, _STRAGGLER_SHARE = 0.2, 1 / 3, 1 / 3, 0.2

@@ -7,9 +7,10 @@ from gpucal_flow.model.recommendation import CheaperGpu, Reason, Recommendation,
 from gpucal_flow.model.recording import Context, Recording
 from gpucal_flow.sizing.advice.recommendation import Advice, Amount, Cheaper, KeepReason, advise
 from gpucal_flow.sizing.advice.requests import request_to_paste
-from gpucal_flow.sizing.advice.terms import in_words, platform_of, unit_of_work
+from gpucal_flow.sizing.advice.terms import in_words, platform_of
 from gpucal_flow.sizing.advice.usage import DOUBTS, ending_doubts
 from gpucal_flow.util.amounts import figure, hourly
+from gpucal_flow.util.wording import unit_of_work
 
 _KEPT: dict[KeepReason, str] = {
     "gpu-may-wait": "Do not cut its CPUs: the GPU may be waiting for them.",

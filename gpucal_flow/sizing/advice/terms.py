@@ -10,7 +10,6 @@ from gpucal_flow.util.amounts import figure
 
 Resource = Literal["gpus", "cpus", "ram_gib", "shm_gib"]
 
-_UNITS_OF_WORK = {"metaflow": "step", "airflow": "task"}
 _METAFLOW_ARGUMENTS: dict[Resource, str] = {
     "gpus": "gpu",
     "cpus": "cpu",
@@ -36,10 +35,6 @@ _SUFFIXES = {
 def platform_of(context: Context) -> str | None:
     """Who takes the request: "metaflow", "airflow", "slurm" or nobody."""
     return context.orchestrator or context.scheduler
-
-
-def unit_of_work(context: Context) -> str:
-    return _UNITS_OF_WORK.get(context.orchestrator or "", "job")
 
 
 def request_for(recording: Recording, resource: Resource, amount: float) -> str:
