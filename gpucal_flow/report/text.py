@@ -31,7 +31,8 @@ def summary_lines(report: Report, *, notes: int | None = _NOTES_IN_A_LOG) -> lis
     if report.error:
         lines.append((None, f"It ended with {report.error}"))
     lines += _note_lines(report.notes[:1])
-    lines += [(None, line) for line in _evidence_lines(report)]
+    if report.notes or notes is None:  # a log with nothing to report stays short
+        lines += [(None, line) for line in _evidence_lines(report)]
     lines += _note_lines(report.notes[1:notes])
     if notes is not None and (more := len(report.notes) - notes) > 0:
         lines.append((None, f"... and {more} more in the report."))

@@ -11,6 +11,7 @@ from gpucal_flow.model.findings import Finding
 from gpucal_flow.model.hang import Frame, Hang, Stack
 from gpucal_flow.model.recording import Recording
 from gpucal_flow.report.payload import XCOM_BYTES
+from gpucal_flow.report.text import log_text
 from gpucal_flow.result import Profile, card_of, recording_of, report_of, xcom_of
 from tests.support import cards, multinode, simulation
 
@@ -28,6 +29,13 @@ def test_a_line_has_its_time_cost_kind_call_and_place_in_the_run():
     assert (first.when[:9], set(first.when[10:])) == ([1] * 9, {0})
     assert (set(looped.when[:12]), set(looped.when[12:])) == ({0}, {round(42 / 90, 3)})
     assert "flow.py:48  42 s   $7.00  tokens = tokenizer(batch, padding=True)" in str(profile)
+
+
+def test_a_log_lists_idle_lines_only_beside_a_finding():
+    slight = replace(cards.IDLE_LINES[0], idle_s=0.3, idle_gpu_s=1.2)
+    healthy = simulation.profile("healthy", 200, context=cards.CONTEXT, idle_lines=[slight])
+    assert (slight.place in log_text(report_of(healthy)), slight.place in str(healthy)) == (False, True)
+    assert "flow.py:48  42 s" in log_text(report_of(cards.starved()))
 
 
 def test_findings_of_one_rule_each_show_their_own_cost():
